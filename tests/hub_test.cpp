@@ -16,10 +16,9 @@ protected:
             if (allowed(request, response))
                 response.set_content(Json{{"sha", commit}}.dump(), "application/json");
         });
-        server.Get("/api/models/org/repo/tree/" + commit, [this](const auto&, auto& response) {
-            response.set_content(listing().dump(), "application/json");
-        });
-        server.Get("/org/repo/resolve/" + commit + "/(.*)",
+        server.Get("/api/models/org/repo/tree/([^/]+)",
+                   [this](const auto& request, auto& response) { list(request, response); });
+        server.Get("/org/repo/resolve/([^/]+)/(.*)",
                    [this](const auto& request, auto& response) { serve(request, response); });
         endpoint = fmt::format("http://127.0.0.1:{}", server.bind_to_any_port("127.0.0.1"));
         thread = std::jthread([this] { server.listen_after_bind(); });
@@ -50,9 +49,30 @@ protected:
         return entries;
     }
 
+    // In pages of two files.
+    void list(const httplib::Request& request, httplib::Response& response) {
+        if (request.matches[1] != listed_revision || request.get_param_value("recursive") != "true") {
+            response.status = 404;
+            return;
+        }
+        const Json all = listing();
+        const int64_t first = request.has_param("cursor") ? std::stoi(request.get_param_value("cursor")) : 0;
+        const int64_t end = std::min(first + 2, std::ssize(all));
+        if (end < std::ssize(all)) {
+            response.set_header("Link", fmt::format(R"(<{}{}?recursive=true&cursor={}>; rel="next")",
+                                                    endpoint, request.path, end));
+        }
+        response.set_content(Json(all.begin() + first, all.begin() + end).dump(), "application/json");
+        after_listing();
+    }
+
     void serve(const httplib::Request& request, httplib::Response& response) {
         if (!allowed(request, response)) return;
-        std::string bytes = files.at(request.matches[1]);
+        if (request.matches[1] != commit) {
+            response.status = 404;
+            return;
+        }
+        std::string bytes = files.at(request.matches[2]);
         if (corrupt) bytes.back() ^= 1;
         const size_t break_at = break_after + (request.ranges.empty() ? 0 : request.ranges[0].first);
         response.set_content_provider(bytes.size(), "application/octet-stream",
@@ -91,7 +111,9 @@ protected:
     }
 
     Folder folder;
-    const std::string commit = std::string(40, 'a');
+    std::string commit = std::string(40, 'a');
+    std::string listed_revision = commit;
+    std::function<void()> after_listing = [] {};
     std::map<std::string, std::string> files;
     std::string token;
     std::string endpoint;
@@ -141,6 +163,39 @@ TEST_F(Hub, ImportsACheckpoint) {
     for (const auto& entry : std::filesystem::directory_iterator(checkpoint))
         files[entry.path().filename()] = read_bytes(entry);
     EXPECT_EQ(run().json()["output_ids"], run(checkpoint).json()["output_ids"]);
+}
+
+TEST_F(Hub, AMirrorThatListsOnlyTheBranchStillGivesOneCheckedCommit) {
+    listed_revision = "main";
+    files = {{"a.json", "{}"}, {"b.json", "{}"}, {"sub/folder/m-Q4_K_M.gguf", files["tiny-Q4_K_M.gguf"]}};
+    corrupt = true;
+    expect_error(run(), 1, "hash differs");
+    corrupt = false;
+    EXPECT_EQ(run().code, 0);
+    EXPECT_EQ(read_bytes(cached("sub/folder/m-Q4_K_M.gguf")), files["sub/folder/m-Q4_K_M.gguf"]);
+}
+
+TEST_F(Hub, ListsTheBranchAgainIfItMoved) {
+    listed_revision = "main";
+    const std::string newer = read_bytes(write_model(folder, awkward_spec("qwen2", "Q4_0")));
+    after_listing = [&] {
+        commit = std::string(40, 'b');
+        files["tiny-Q4_K_M.gguf"] = newer;
+    };
+    EXPECT_EQ(run().code, 0);
+    EXPECT_EQ(read_bytes(cached("tiny-Q4_K_M.gguf")), newer);
+}
+
+TEST_F(Hub, GivesUpOnABranchThatNeverRests) {
+    listed_revision = "main";
+    after_listing = [&] { ++commit[0]; };
+    expect_error(run(), 1, "keeps changing");
+    EXPECT_EQ(served, 0);
+}
+
+TEST_F(Hub, DoesNotBlameTheNameForAMissingListing) {
+    listed_revision = "none";
+    expect_error(run(), 1, "lists its files neither at commit");
 }
 
 TEST_F(Hub, CarriesOnWhenConnectionsBreak) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -69,23 +70,52 @@ HubRepository::HubRepository(std::string name)
       endpoint_(environment("HF_ENDPOINT", "https://huggingface.co")),
       token_(find_token()) {
     while (endpoint_.ends_with('/')) endpoint_.pop_back();
-    const std::string origin = "the hub's answer about " + name_;
-    const std::string api = endpoint_ + "/api/models/" + name_;
-    commit_ = Fields(ask(api, nullptr), origin).text("sha");
-    if (!is_hex(commit_, 40)) throw failure("{} names no commit", origin);
+    commit_ = newest_commit();
+    if (list_files(commit_)) return;
+    // Some mirrors list only branches. The branch's files are the commit's if the branch is at that commit
+    // both before and after. Should a mirror's answers differ in age, a download from the commit fails its
+    // hash.
+    for (int attempt = 0; attempt < 3; ++attempt) {
+        if (!list_files("main")) {
+            throw failure(
+                "{} has {}, but lists its files neither at commit {} nor on main (HTTP 404). Name another "
+                "mirror in HF_ENDPOINT, or download the model and give its path",
+                endpoint_, name_, commit_);
+        }
+        const std::string before = std::exchange(commit_, newest_commit());
+        if (commit_ == before) return;
+    }
+    throw failure("{} keeps changing while its files are listed; try again when its upload is over", name_);
+}
+
+std::string HubRepository::newest_commit() const {
+    const Answer answer = ask(endpoint_ + "/api/models/" + name_);
+    if (!answer.result.ok()) fail(answer.result, name_);
+    std::string commit = Fields(answer.json, origin()).text("sha");
+    if (!is_hex(commit, 40)) throw failure("{} names no commit", origin());
+    return commit;
+}
+
+bool HubRepository::list_files(const std::string& revision) {
+    files_.clear();
+    std::string page = fmt::format("{}/api/models/{}/tree/{}?recursive=true", endpoint_, name_, revision);
     // Later pages must stay on the same server, which the token is meant for.
-    std::string page = api + "/tree/" + commit_ + "?recursive=true";
     for (int pages = 0; page.starts_with(endpoint_ + "/") && pages < 100; ++pages) {
-        for (const Json& item : ask(std::string(page), &page)) {
-            const Fields entry(item, origin);
+        const Answer answer = ask(page);
+        if (answer.result.status == 404) return false;
+        if (!answer.result.ok()) fail(answer.result, name_);
+        for (const Json& item : answer.json) {
+            const Fields entry(item, origin());
             if (entry.text("type") != "file") continue;
             HubFile file{entry.text("path"), entry.integer("size"),
                          entry.object("lfs").text("oid", entry.text("oid", ""))};
             if (!stays_inside(file.path) || file.size < 0 || file.size > gibibyte << 20)
-                throw failure("{} lists the unsafe file '{}'", origin, file.path);
+                throw failure("{} lists the unsafe file '{}'", origin(), file.path);
             files_.push_back(std::move(file));
         }
+        page = answer.result.next_page;
     }
+    return true;
 }
 
 const HubFile* HubRepository::find(std::string_view path) const {
@@ -93,16 +123,14 @@ const HubFile* HubRepository::find(std::string_view path) const {
     return found == files_.end() ? nullptr : &*found;
 }
 
-Json HubRepository::ask(const std::string& url, std::string* next_page) const {
+HubRepository::Answer HubRepository::ask(const std::string& url) const {
     std::string body;
     const HttpResult result = http_get({url, token_}, [&](std::span<const std::byte> bytes) {
         body.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
         if (body.size() > 32 * mebibyte)
             throw failure("the hub's answer about {} is larger than 32 MiB", name_);
     });
-    if (!result.ok()) fail(result, name_);
-    if (next_page != nullptr) *next_page = result.next_page;
-    return parse_json(body, "the answer from " + endpoint_);
+    return {result, result.ok() ? parse_json(body, "the answer from " + endpoint_) : Json()};
 }
 
 void HubRepository::fail(const HttpResult& result, std::string_view what) const {

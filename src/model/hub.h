@@ -36,7 +36,16 @@ public:
     std::string read(const HubFile& file, Bytes offset, Bytes size) const;
 
 private:
-    Json ask(const std::string& url, std::string* next_page) const;
+    struct Answer {
+        HttpResult result;
+        Json json;  // null unless the request succeeded
+    };
+
+    Answer ask(const std::string& url) const;
+    std::string origin() const { return "the hub's answer about " + name_; }
+    std::string newest_commit() const;
+    // Those of a commit or a branch, with its subfolders. False if the hub has no such listing.
+    bool list_files(const std::string& revision);
     std::string url_of(const HubFile& file) const;
     void fetch_rest(const HubFile& file, File& partial) const;
     [[noreturn]] void fail(const HttpResult& result, std::string_view what) const;
