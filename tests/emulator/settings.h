@@ -1,0 +1,36 @@
+// The emulated machine and its faults, as the INSPAN_EMULATOR_ variables describe them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace inspan::emulator {
+
+struct Settings {
+    int gpus = 0;
+    // For each ordinal that the program sees, the machine's own: CUDA_VISIBLE_DEVICES.
+    std::vector<int> visible;
+    uint64_t seed = 0;
+    bool has_peers = false;
+    int architecture = 0;
+    unsigned most_shared_bytes = 0;
+    uint64_t device_bytes = 0;
+    bool counts_sectors = false;
+    std::string counts_file;
+
+    bool wrong_arithmetic = false;
+    bool peer_writes_vanish = false;
+    bool no_cublas = false;
+    bool no_waits_on_events = false;
+    std::string kernel_without_barrier;
+    uint32_t missing_barrier = 0;  // counted from 1, as is the launch below
+    int frozen_device = -1;
+    uint64_t frozen_launch = 0;
+};
+
+// Throws if a value makes no sense, since a test with a misspelt fault would prove nothing.
+void read_settings();
+const Settings& settings();
+
+}  // namespace inspan::emulator
