@@ -54,6 +54,10 @@ endforeach()
 include(GoogleTest)
 gtest_discover_tests(inspan-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
+# ./dev builds the emulator as a project of its own.
+add_test(NAME emulator_test COMMAND ${PROJECT_SOURCE_DIR}/build/emulator/emulator-tests)
+set_tests_properties(emulator_test PROPERTIES TIMEOUT 300)
+
 # Tests that need a browser or the official OpenAI client. Each file is one test to ctest.
 file(GLOB scripts CONFIGURE_DEPENDS *_test.py)
 foreach(script ${scripts})

@@ -29,9 +29,10 @@ target_compile_options(counts PRIVATE -O1)
 add_executable(emulator-counts counts_main.cpp)
 target_link_libraries(emulator-counts PRIVATE counts)
 
-add_library(inspan-emulator SHARED block.cpp context.cpp cublas.cpp driver_devices.cpp driver_kernels.cpp
-    driver_memory.cpp driver_streams.cpp fibers.cpp grid.cpp memory.cpp nccl.cpp sectors.cpp settings.cpp
+add_library(inspan-emulator SHARED allocations.cpp block.cpp context.cpp cublas.cpp driver_devices.cpp
+    driver_kernels.cpp driver_memory.cpp driver_streams.cpp fibers.cpp grid.cpp nccl.cpp sectors.cpp settings.cpp
     signals.cpp tiles.cpp)
+target_include_directories(inspan-emulator PRIVATE .)
 target_compile_options(inspan-emulator PRIVATE ${fast})
 target_link_libraries(inspan-emulator PUBLIC ${CONTEXT_LIBRARY} PRIVATE counts Threads::Threads ${CMAKE_DL_LIBS})
 # Its threads and its signal handler outlive a dlclose.
@@ -65,7 +66,7 @@ emulated_module(test-kernels tests/kernels.cu)
 file(GLOB test_sources CONFIGURE_DEPENDS tests/*_test.cpp)
 add_executable(emulator-tests ${test_sources})
 add_dependencies(emulator-tests test-kernels emulator-counts)
-target_include_directories(emulator-tests PRIVATE .)
+target_include_directories(emulator-tests PRIVATE . tests)
 target_compile_definitions(emulator-tests PRIVATE
     EMULATOR_FOLDER="${PROJECT_BINARY_DIR}" EMULATOR_SCRIPT="${PROJECT_SOURCE_DIR}/run")
 target_link_libraries(emulator-tests PRIVATE inspan-emulator GTest::gmock_main nlohmann_json::nlohmann_json)

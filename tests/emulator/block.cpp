@@ -8,8 +8,8 @@
 #include <optional>
 #include <utility>
 
+#include "allocations.h"
 #include "fibers.h"
-#include "memory.h"
 
 namespace inspan::emulator {
 

@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
-#include "error.h"
 #include "random.h"
 #include "sectors.h"
+#include "status.h"
 #include "thread.h"
 
 namespace inspan::emulator {

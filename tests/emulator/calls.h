@@ -21,14 +21,15 @@ void forbid_capture_of(Stream& stream, const char* reason);
 // One of the current context's.
 std::shared_ptr<Stream> find_stream(CUstream handle);
 
+// The null stream has handles below this.
+inline uintptr_t last_handle = 0x1000;
+
 // No handle is ever used twice, so a stale one is always noticed. Object has a member `context`.
 template <class Handle, class Object>
 class Handles {
 public:
     static Handle add(std::shared_ptr<Object> object) {
-        // The null stream has handles below this.
-        static uintptr_t last = 0x1000;
-        const auto handle = reinterpret_cast<Handle>(last += 16);  // NOLINT(performance-no-int-to-ptr)
+        const auto handle = reinterpret_cast<Handle>(++last_handle);  // NOLINT(performance-no-int-to-ptr)
         all()[handle] = std::move(object);
         return handle;
     }

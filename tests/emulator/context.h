@@ -15,7 +15,7 @@
 #include <thread>
 #include <vector>
 
-#include "error.h"
+#include "status.h"
 #include "work.h"
 
 namespace inspan::emulator {

@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #ifdef __SSE4_1__
-#include <smmintrin.h>
+#include <immintrin.h>
 #endif
 
 #include "thread.h"
@@ -120,12 +120,20 @@ EMULATOR_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice
 }
 
 EMULATOR_INLINE float from_half(uint32_t bits) {
+#ifdef __F16C__
+    return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(static_cast<int>(bits))));
+#else
     return __builtin_bit_cast(_Float16, static_cast<uint16_t>(bits));
+#endif
 }
 
 EMULATOR_INLINE uint32_t to_halves(float low, float high) {
+#ifdef __F16C__
+    return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_setr_ps(low, high, low, high), _MM_FROUND_TO_NEAREST_INT));
+#else
     return __builtin_bit_cast(uint16_t, static_cast<_Float16>(low)) |
            uint32_t{__builtin_bit_cast(uint16_t, static_cast<_Float16>(high))} << 16;
+#endif
 }
 
 EMULATOR_INLINE float from_bits(uint32_t bits) {

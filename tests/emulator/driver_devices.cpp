@@ -2,11 +2,12 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <utility>
 
+#include "allocations.h"
 #include "calls.h"
 #include "counts.h"
 #include "hooks.h"
-#include "memory.h"
 #include "settings.h"
 #include "signals.h"
 
@@ -22,6 +23,8 @@ using Contexts = Handles<CUcontext, PrimaryContext>;
 bool is_initialised = false;
 bool was_forked = false;
 std::array<CUcontext, most_devices> primary_contexts{};
+// Held while a context is made or released, since releasing lets go of the driver's lock halfway.
+std::mutex primary_mutex;
 thread_local CUcontext current_handle = nullptr;
 
 void require_initialised() {
@@ -193,6 +196,7 @@ CUresult cuDeviceCanAccessPeer(int* can_access, CUdevice device, CUdevice peer) 
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    const std::lock_guard in_turn(primary_mutex);
     return call(__func__, [&](Lock&) {
         const int own = find_device(device);
         CUcontext& handle = primary_contexts.at(own);
@@ -203,6 +207,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 }
 
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
+    const std::lock_guard in_turn(primary_mutex);
     return call(__func__, [&](Lock& lock) {
         CUcontext& handle = primary_contexts.at(find_device(device));
         require(handle != nullptr, CUDA_ERROR_INVALID_CONTEXT, "the context has not been retained");

@@ -3,9 +3,9 @@
 
 #include <cstring>
 
+#include "allocations.h"
 #include "calls.h"
 #include "grid.h"
-#include "memory.h"
 #include "settings.h"
 
 namespace inspan::emulator {

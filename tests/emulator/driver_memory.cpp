@@ -1,9 +1,9 @@
 // The driver's functions for allocating, copying and filling memory.
 #include <cstring>
 
+#include "allocations.h"
 #include "calls.h"
 #include "counts.h"
-#include "memory.h"
 #include "settings.h"
 
 namespace inspan::emulator {

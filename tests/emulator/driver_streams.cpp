@@ -1,4 +1,6 @@
 // The driver's functions for streams, events and graphs.
+#include <utility>
+
 #include "calls.h"
 #include "counts.h"
 #include "settings.h"

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "error.h"
+#include "status.h"
 
 namespace inspan::emulator {
 namespace {

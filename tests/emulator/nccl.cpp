@@ -9,6 +9,7 @@
 #include <bit>
 #include <cstring>
 #include <random>
+#include <utility>
 
 #include "calls.h"
 #include "libraries.h"

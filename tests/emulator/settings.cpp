@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "counts.h"
-#include "error.h"
+#include "status.h"
 #include "thread.h"
 
 namespace inspan::emulator {

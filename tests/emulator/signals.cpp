@@ -2,8 +2,8 @@
 
 #include <csignal>
 
+#include "allocations.h"
 #include "block.h"
-#include "memory.h"
 
 namespace inspan::emulator {
 namespace {

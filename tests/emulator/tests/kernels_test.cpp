@@ -111,6 +111,17 @@ TEST_F(Kernels, AProductOfBytesIsExact) {
     EXPECT_EQ(gpu.download(sums, rows), expected);
 }
 
+TEST_F(Kernels, SettingsCanChangeWhileAContextExists) {
+    const Gpu gpu;
+    int* const values = gpu.allocate(256);
+    set("FAULT", "no barrier:reverse_twice:1");
+    for (const bool is_right : {true, false}) {
+        CHECK(gpu.launch("reverse_twice", {1, 256, 1024}, {values}));
+        EXPECT_EQ(gpu.download(values, 256) == counting_from(2000, 256), is_right);
+        CHECK(inspan_emulator_read_settings());
+    }
+}
+
 bool tiles_multiply_exactly() {
     const Gpu gpu;
     const int stride = 24;

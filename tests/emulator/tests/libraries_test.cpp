@@ -132,6 +132,37 @@ TEST_F(Nccl, HasFaults) {
     }
 }
 
+TEST_F(Nccl, AHungSumHoldsUpItsStreamButNotTheContextsRelease) {
+    setenv("NCCL_STAND_IN", "kernel hangs", 1);
+    on_ranks({0, 1}, [](int, const Gpu& gpu, void* communicator) {
+        int* const values = gpu.upload(std::vector{0});
+        int* const pinned = gpu.pin(1);
+        CHECK(ncclAllReduce(values, values, 1, nccl_float32, nccl_sum, communicator, gpu.stream));
+        CHECK(gpu.copy(pinned, values, 4));
+        std::this_thread::sleep_for(std::chrono::milliseconds(500));
+        EXPECT_EQ(*pinned, -1);
+    });
+}
+
+TEST_F(Nccl, ABlockedStartHoldsUpOnlyItsThread) {
+    GTEST_FLAG_SET(death_test_style, "threadsafe");
+    setenv("NCCL_STAND_IN", "start blocks", 1);
+    const auto start = [] {
+        const Gpu gpu;
+        std::thread([&] {
+            NcclId id{};
+            void* communicator = nullptr;
+            gpu.use();
+            ncclGetUniqueId(&id);
+            ncclCommInitRank(&communicator, 1, id, 0);
+            _exit(1);
+        }).detach();
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        std::exit(gpu.download(gpu.upload(std::vector{3}), 1)[0]);
+    };
+    EXPECT_EXIT(start(), testing::ExitedWithCode(3), "");
+}
+
 TEST_F(Nccl, RanksMayBeProcesses) {
     // The second rank is this test again, in a process that is told the id.
     const char* const inherited = std::getenv("EMULATOR_TEST_NCCL_ID");

@@ -57,6 +57,18 @@ TEST_F(Devices, CallsNeedTheRightContext) {
     EXPECT_EQ(first.wait(), CUDA_ERROR_INVALID_HANDLE);
 }
 
+TEST_F(Devices, ThreadsMayRetainAndReleaseOneAtOnce) {
+    std::vector<std::jthread> threads(4);
+    for (std::jthread& thread : threads) {
+        thread = std::jthread([] {
+            for (int round = 0; round < 50; ++round) {
+                const Gpu gpu;
+                EXPECT_EQ(gpu.download(gpu.upload(std::vector{round}), 1)[0], round);
+            }
+        });
+    }
+}
+
 TEST_F(Memory, TheHostCannotReadADevices) {
     GTEST_FLAG_SET(death_test_style, "threadsafe");
     const auto read = [] {

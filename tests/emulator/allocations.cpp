@@ -1,4 +1,4 @@
-#include "memory.h"
+#include "allocations.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "counts.h"
-#include "error.h"
 #include "settings.h"
+#include "status.h"
 
 namespace inspan::emulator {
 namespace {
@@ -109,8 +109,10 @@ void remove_allocation(const Allocation& allocation) {
     Arena& all = arena();
     const size_t offset = all.distance_to(allocation.address) % plane_bytes;
     for (const Plane plane : {byte_plane, shadow_plane}) {
-        mmap(all.at(plane, offset / page_bytes * page_bytes), mapped_bytes(allocation.bytes), PROT_NONE,
-             reserved | MAP_FIXED, -1, 0);
+        const void* const mapped =
+            mmap(all.at(plane, offset / page_bytes * page_bytes), mapped_bytes(allocation.bytes), PROT_NONE,
+                 reserved | MAP_FIXED, -1, 0);
+        require(mapped != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY, "the host cannot unmap an allocation");
     }
     if (allocation.kind == MemoryKind::device) all.held.at(allocation.device) -= allocation.bytes;
     all.by_offset.erase(offset);
