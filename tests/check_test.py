@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 SHORT = "--prompt-tokens 12 --output-tokens 4"
 
@@ -21,6 +22,7 @@ def test_by_default_it_needs_no_model_and_tries_every_split(cli):
     assert [device["link"]["measured"] for device in report["topology"]["devices"]] == [True, True]
     for trial in (trial for model in report["models"] for trial in model["splits"]):
         assert trial["error"] <= trial["limit"] == 4e-3
+        assert trial["rows"] == 4 * trial["users"] > 2 * len(trial["excused"])
         assert min(trial["prefill_tok_s"], trial["decode_tok_s"], *trial["predicted"].values()) > 0
         assert len(trial["ranks"]) == 2 and all(rank["compute_s"] > 0 for rank in trial["ranks"])
 
@@ -30,8 +32,20 @@ def test_on_two_gpus(cli, two_gpus):
     assert results(report) == [dict.fromkeys(["--tp 2", "--pp 2", "--dp 2"], "right")]
     for trial in report["models"][0]["splits"]:
         # A GPU rounds differently, so an error of 0 would mean that it was compared with itself.
-        assert 0 < trial["error"] <= trial["limit"] == 8e-3
+        assert 0 < trial["error"] <= trial["limit"] == 5e-4
         assert [rank["device"] for rank in trial["ranks"]] == ["Vulkan0", "Vulkan1"]
+
+
+def test_rows_that_a_tie_in_routing_throws_are_excused_and_reported(cli):
+    model = Path(__file__).parent / "reference/deepseek_v3"
+    # A narrow wire rounds enough to tip a few of so many tokens.
+    flags = "--devices cpu:2 --pp 2 --wire q8 --concurrency 128 --prompt-tokens 12 --output-tokens 7"
+    (trial,) = cli.json(f"check {flags}", model)["models"][0]["splits"]
+    assert trial["result"] == "right" and trial["rows"] == 896 and 0 < len(trial["excused"]) < 45
+    for row in trial["excused"]:
+        assert row["error"] > trial["limit"] >= trial["error"] >= (row["margin"] / 3) ** 2
+        assert row["replica"] == 0 and row["sequence"] in range(128) and row["row"] in range(7)
+    assert " of 896 rows excused by ties in routing" in cli(f"check {flags}", model).stdout
 
 
 def test_the_text_has_what_a_bug_report_needs(cli):

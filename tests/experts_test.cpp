@@ -1,5 +1,5 @@
 // Expert models against libllama, under every layout. Limits are a few times the error between two correct
-// builds; that is larger than for dense models, because a near-tie in routing can go either way.
+// builds; that is larger than for dense models, because a tie in one token's routing also moves later rows.
 #include <fstream>
 
 #include "model/gguf_spec.h"
@@ -11,7 +11,6 @@ namespace {
 
 constexpr double f16_limit = 2e-5;
 constexpr double quantised_limit = 1e-2;
-constexpr double gpu_limit = 8e-3;
 
 const std::vector<std::string> layouts = {
     "--devices cpu:1 --threads 3",
@@ -52,12 +51,7 @@ TEST_P(EachExpertModel, MatchesUnderEveryLayoutInF16) {
 }
 
 TEST_P(EachExpertModel, MatchesUnderEveryLayoutInQ4KM) {
-    Json shape = k_quant_shape;
-    // Sigmoid scores weigh the last choice as much as the first, and rounding to bytes makes near-ties
-    // common.
-    if (GetParam() == "deepseek_v3" || GetParam() == "joined")
-        shape.update({{"num_experts_per_tok", 12}, {"topk_group", 4}});
-    const std::string model = write("Q4_K_M", shape);
+    const std::string model = write("Q4_K_M", k_quant_shape);
     for (const std::string& layout : layouts)
         EXPECT_LT(error_against_libllama(model, layout, 18), quantised_limit) << layout;
 }
@@ -137,7 +131,7 @@ TEST_F(Experts, MatchAtDeepSeeksOwnHeadSizesAndPastTheFirstPage) {
     const Generated generated =
         generate(model, random_tokens(5, 300), 3, "--devices Vulkan0,Vulkan1 --tp 2 --ep 1");
     EXPECT_THAT(generated.err, HasSubstr("has no fused attention"));
-    EXPECT_LT(median_error(generated.logits, reference_logits(model, generated.tokens, 3)), gpu_limit);
+    EXPECT_LT(worst_error(generated.logits, reference_logits(model, generated.tokens, 3)), gpu_limit);
 }
 
 TEST_F(Experts, MatchWithAQuantisedLatentCacheAndNarrowWires) {

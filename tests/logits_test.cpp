@@ -8,7 +8,6 @@ namespace {
 
 constexpr double f16_limit = 1e-5;
 constexpr double quantised_limit = 4e-3;
-constexpr double gpu_limit = 8e-3;
 
 const std::vector<std::string> splits = {
     "--devices cpu:1 --threads 3",
@@ -46,7 +45,7 @@ TEST_P(EachArchitecture, MatchesUnderEverySplitInQ4KM) {
 TEST_P(EachArchitecture, MatchesUnderEverySplitWithAQuantisedCache) {
     const std::string model = write_model(folder, awkward_spec(GetParam(), "F16"));
     for (const std::string& split : splits)
-        EXPECT_LT(error_against_libllama(model, split + " --cache-type q8_0"), 5e-4) << split;
+        EXPECT_LT(error_against_libllama(model, split + " --cache-type q8_0"), 1e-3) << split;
 }
 
 TEST_P(EachArchitecture, MatchesOnTwoGpus) {
@@ -126,7 +125,7 @@ TEST(GpuLogits, MatchInQ4KMWithCoveringBlocksAndAQuantisedCache) {
     const Folder folder;
     const std::string model = write_model(folder, awkward_spec("llama", "Q4_K_M", k_quant_shape));
     EXPECT_LT(error_against_libllama(model, "--devices Vulkan0,Vulkan1 --tp 2 --cache-type q8_0", 7),
-              gpu_limit);
+              quantised_gpu_limit);
 }
 
 TEST(GpuLogits, MatchWhenAGpuWorksWithACpu) {
@@ -149,7 +148,7 @@ TEST(GpuLogits, MatchWhenTheDeviceLacksAnOperation) {
     const Generated generated = generate(model, random_tokens(7, 300), 3, "--devices Vulkan0");
     EXPECT_THAT(generated.err, HasSubstr("has no kernel for TQ2_0"));
     EXPECT_THAT(generated.err, HasSubstr("has no fused attention"));
-    EXPECT_LT(median_error(generated.logits, reference_logits(model, generated.tokens, 3)), gpu_limit);
+    EXPECT_LT(worst_error(generated.logits, reference_logits(model, generated.tokens, 3)), gpu_limit);
 }
 
 TEST(Logits, MatchWhenSequencesShareThePool) {

@@ -41,8 +41,8 @@ TEST(Overlap, LogitsMatchLibllama) {
     const std::string halves = " --overlap-from 2 --batch-tokens 15";
     EXPECT_LT(error_against_libllama(model, "--devices cpu:3 --tp 3" + halves), 1e-5);
     EXPECT_LT(error_against_libllama(model, "--devices cpu:4 --tp 2 --pp 2" + halves), 1e-5);
-    EXPECT_LT(error_against_libllama(model, "--devices Vulkan0,Vulkan1 --tp 2" + halves), 8e-3);
-    EXPECT_LT(error_against_libllama(model, "--devices Vulkan0,cpu --tp 2" + halves), 8e-3);
+    EXPECT_LT(error_against_libllama(model, "--devices Vulkan0,Vulkan1 --tp 2" + halves), gpu_limit);
+    EXPECT_LT(error_against_libllama(model, "--devices Vulkan0,cpu --tp 2" + halves), gpu_limit);
 }
 
 TEST(Overlap, GpusNarrowLargeTermsThemselves) {
@@ -51,7 +51,7 @@ TEST(Overlap, GpusNarrowLargeTermsThemselves) {
     const std::string flags =
         "--devices Vulkan0,Vulkan1 --tp 2 --wire bf16 --batch-tokens 32 --overlap-from 32";
     // One step in halves, and one whole.
-    EXPECT_LT(error_against_libllama(model, flags, 48), 8e-3);
+    EXPECT_LT(error_against_libllama(model, flags, 48), gpu_limit);
 }
 
 TEST(Trace, HasEachRanksSpansInOrderAndAgreesWithTheReport) {

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "cli/check_report.h"
 #include "cli/commands.h"
+#include "cli/cpu_reference.h"
 #include "cli/logits.h"
 #include "cli/placement.h"
 #include "engine/host.h"
@@ -92,21 +93,12 @@ private:
     int64_t rows() const { return std::min(compared_rows, options_.workload.output_tokens); }
 
     void take_reference(int64_t users) {
+        // Refuses a context that is too short, before any work is done.
+        const Demand demand = with_users(options_.placement, users).demand;
         note("running the reference on the CPU");
         sequences_ = random_prompts(users, options_.workload.prompt_tokens + rows() - 1,
                                     model_.spec().config.vocabulary, 2);
-        Placement placement{.devices = {.list = "cpu"}, .timeout_s = options_.placement.timeout_s};
-        placement.demand.context = options_.placement.demand.context;
-        placement.demand.cache_type = options_.placement.demand.cache_type;
-        try {
-            Deployment unsharded(model_, with_users(placement, users), Deployment::Prediction::if_needed);
-            reference_ = logits_of(unsharded.replica(), sequences_, rows());
-        } catch (const Error& error) {
-            if (error.code() != ExitCode::does_not_fit) throw;
-            throw does_not_fit(
-                "the reference needs the whole model ({}) in this machine's memory; check a smaller one",
-                format_bytes(model_.spec().bytes()));
-        }
+        reference_ = cpu_reference(model_, sequences_, rows(), demand.cache_type);
     }
 
     Trial try_split(Split split) const {
@@ -138,18 +130,25 @@ private:
             options_.tolerance.value_or(error_limit(model_.spec(), deployment.plan(), deployment.devices()));
 
         const auto sequences = std::span(sequences_).first(users_of_replica(split));
-        for (int replica = 0; replica < split.dp; ++replica) {
-            const Logits logits = logits_of(deployment.replica(replica), sequences, rows());
-            trial.error = std::max(trial.error.value_or(0), logit_error(logits, reference_));
-        }
+        for (int replica = 0; replica < split.dp; ++replica)
+            judge(logits_of(deployment.replica(replica), sequences, rows()), replica, trial);
         trial.verdict = *trial.error <= trial.limit ? Verdict::right : Verdict::wrong;
         trial.measured = measure_speed(deployment, demand.workload, model_.spec().config.vocabulary);
+    }
+
+    void judge(const std::vector<Logits>& logits, int replica, Trial& trial) const {
+        for (int64_t sequence = 0; sequence < std::ssize(logits); ++sequence) {
+            const LogitErrors errors = compare_logits(logits[sequence], reference_[sequence], trial.limit);
+            trial.error = std::max(trial.error.value_or(0), errors.worst);
+            trial.rows += rows();
+            for (const ExcusedRow& row : errors.excused) trial.excused.push_back({replica, sequence, row});
+        }
     }
 
     const CheckOptions& options_;
     const ModelFile model_;
     Sequences sequences_;
-    Logits reference_;
+    std::vector<ReferenceLogits> reference_;
 };
 
 void check(const CheckOptions& options) {

@@ -25,6 +25,31 @@ std::string system_name() {
     return fmt::format("{} {} {}", system.sysname, system.release, system.machine);
 }
 
+std::string format_excuses(const Trial& trial) {
+    if (trial.excused.empty()) return "";
+    double error = 0;
+    double margin = 0;
+    for (const Excuse& excuse : trial.excused) {
+        error = std::max(error, excuse.tie.error);
+        margin = std::max(margin, excuse.tie.margin);
+    }
+    return fmt::format(
+        "{}: {} of {} rows excused by ties in routing (errors up to {:.1e}, margins up to {:.1e})\n",
+        split_flags(trial.split), trial.excused.size(), trial.rows, error, margin);
+}
+
+Json excuses_json(const Trial& trial) {
+    Json excuses = Json::array();
+    for (const auto& [replica, sequence, tie] : trial.excused) {
+        excuses.push_back({{"replica", replica},
+                           {"sequence", sequence},
+                           {"row", tie.row},
+                           {"error", tie.error},
+                           {"margin", tie.margin}});
+    }
+    return excuses;
+}
+
 std::string format_trials(const std::vector<Trial>& trials) {
     std::vector<std::vector<std::string>> rows{
         {"split", "users", "result", "error", "limit", "prefill", "predicted", "decode", "predicted"}};
@@ -37,6 +62,7 @@ std::string format_trials(const std::vector<Trial>& trials) {
                         trial.error ? fmt::format("{:.1e}", trial.limit) : "-",
                         figure(measured.prefill.per_second()), figure(trial.predicted.bench_prefill_tok_s),
                         figure(measured.decode.per_second()), figure(trial.predicted.bench_decode_tok_s)});
+        problems += format_excuses(trial);
         if (!trial.problem.empty())
             problems += fmt::format("{}: {}\n", split_flags(trial.split), trial.problem);
     }
@@ -55,7 +81,12 @@ Json trial_json(const Trial& trial) {
                  {"users", trial.users},
                  {"result", name_of(trial.verdict)}};
     if (!trial.problem.empty()) json["problem"] = trial.problem;
-    if (trial.error) json.update({{"error", *trial.error}, {"limit", trial.limit}});
+    if (trial.error) {
+        json.update({{"error", *trial.error},
+                     {"limit", trial.limit},
+                     {"rows", trial.rows},
+                     {"excused", excuses_json(trial)}});
+    }
     if (trial.measured) {
         json.update({{"prefill_tok_s", trial.measured->prefill.per_second()},
                      {"decode_tok_s", trial.measured->decode.per_second()},
@@ -95,9 +126,9 @@ std::string format_check(const CheckReport& report) {
             totals.push_back(fmt::format("{}: {}", name_of(verdict), count));
     }
     return fmt::format(
-        "{}\nThe error is that of the logits against an unsharded run on the CPU. Speeds are in tok/s over "
-        "all\n"
-        "users, each with {} tokens in and {} out.\nSplits {}.\n",
+        "{}\nThe error is that of the worst row of logits, against an unsharded run on the CPU. Speeds are "
+        "in\n"
+        "tok/s over all users, each with {} tokens in and {} out.\nSplits {}.\n",
         text, report.workload.prompt_tokens, report.workload.output_tokens, fmt::join(totals, "; "));
 }
 

@@ -1,11 +1,18 @@
 // What `inspan check` found, as text for a bug report and as JSON.
 #pragma once
 
+#include "cli/logit_errors.h"
 #include "cli/summary.h"
 
 namespace inspan {
 
 enum class Verdict { right, wrong, failed, does_not_fit };
+
+struct Excuse {
+    int replica = 0;
+    int64_t sequence = 0;
+    ExcusedRow tie;
+};
 
 // One split of one model. What was not reached is empty.
 struct Trial {
@@ -14,8 +21,10 @@ struct Trial {
     Verdict verdict = Verdict::failed;
     std::string problem;
     std::optional<Plan> plan;
-    std::optional<double> error;
+    std::optional<double> error;  // of the worst row that is not excused
     double limit = 0;
+    int64_t rows = 0;  // of logits that were compared
+    std::vector<Excuse> excused;
     std::optional<Measurement> measured;
     Estimate predicted;
 };

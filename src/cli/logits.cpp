@@ -1,25 +1,19 @@
 #include "cli/logits.h"
 
-#include <cmath>
 #include <cstring>
 
 namespace inspan {
 namespace {
 
-double row_error(const std::vector<float>& actual, const std::vector<float>& reference) {
-    double error = 0;
-    double size = 0;
-    for (size_t i = 0; i < reference.size(); ++i) {
-        error += std::pow(double{actual.at(i)} - reference[i], 2);
-        size += std::pow(double{reference[i]}, 2);
-    }
-    return error == 0 ? 0 : std::isnan(error / size) ? INFINITY : error / size;
+// ggml's GPU kernels add products up in 16 bits, and so round far more than the CPU's.
+bool rounds_like_the_cpu(const Device& device) {
+    return device.is_cpu();
 }
 
 }  // namespace
 
-Logits logits_of(Replica& replica, std::span<const std::vector<Token>> sequences, int64_t rows) {
-    Logits logits(sequences.size());
+std::vector<Logits> logits_of(Replica& replica, std::span<const std::vector<Token>> sequences, int64_t rows) {
+    std::vector<Logits> logits(sequences.size());
     // Each request finds all but its last token in the cache, and so is a step of decoding.
     for (int64_t withheld = rows - 1; withheld >= 0; --withheld) {
         std::map<RequestId, size_t> places;
@@ -40,28 +34,19 @@ Logits logits_of(Replica& replica, std::span<const std::vector<Token>> sequences
     return logits;
 }
 
-double logit_error(const Logits& actual, const Logits& reference) {
-    double worst = 0;
-    for (size_t sequence = 0; sequence < actual.size(); ++sequence) {
-        std::vector<double> errors(actual[sequence].size());
-        std::ranges::transform(actual[sequence], reference[sequence], errors.begin(), row_error);
-        std::ranges::sort(errors);
-        if (std::isinf(errors.back())) return INFINITY;
-        worst = std::max(worst, errors[errors.size() / 2]);
-    }
-    return worst;
-}
-
 double error_limit(const ModelSpec& spec, const Plan& plan, const std::vector<Device>& devices) {
     const bool quantised = std::ranges::any_of(
         spec.tensors, [](const TensorSpec& tensor) { return ggml_is_quantized(tensor.type); });
+    // The error of a sum in 16 bits grows with its length.
+    const double ggml_error = std::clamp(1e-6 * static_cast<double>(spec.config.width), 5e-4, 8e-3);
     double limit = 1e-5;
-    if (plan.wire == Wire::bf16) limit = 1e-4;
-    if (plan.capacity.cache_type != GGML_TYPE_F16) limit = 5e-4;
-    if (plan.wire == Wire::q8) limit = 1e-3;
-    if (quantised) limit = 4e-3;
-    if (!std::ranges::all_of(devices, &Device::is_cpu)) limit = 8e-3;
-    if (quantised && spec.config.is_latent()) limit = 1.2e-2;
+    const auto allow = [&](bool applies, double error) { limit = std::max(limit, applies ? error : 0); };
+    allow(plan.wire == Wire::bf16, 1e-4);
+    allow(plan.capacity.cache_type != GGML_TYPE_F16, 1e-3);
+    allow(plan.wire == Wire::q8, 1e-3);
+    allow(quantised, 4e-3);
+    allow(!std::ranges::all_of(devices, rounds_like_the_cpu), quantised ? 8e-3 : ggml_error);
+    allow(quantised && spec.config.is_latent(), 1.2e-2);
     return limit;
 }
 

@@ -36,6 +36,48 @@ void exclude_worst_groups(const ExpertConfig& experts, std::span<float> merits) 
         std::ranges::fill(merits.subspan(groups[i].second * size, size), excluded);
 }
 
+// An expert or a group that competes for a token.
+struct Contender {
+    double merit = 0;
+    double variance = 0;  // of the merit, to first order, if each logit has a variance of 1
+    int64_t group = 0;
+};
+
+// Leaves the best `places` contenders, and returns the least gap from one of them to a loser, in deviations.
+double keep_winners(std::vector<Contender>& contenders, int64_t places) {
+    std::ranges::stable_sort(contenders, std::greater(), &Contender::merit);
+    double least = INFINITY;
+    for (const Contender& winner : std::span(contenders).first(places)) {
+        for (const Contender& loser : std::span(contenders).subspan(places)) {
+            const double gap = winner.merit - loser.merit;
+            least = std::min(least, gap == 0 ? 0 : gap / std::sqrt(winner.variance + loser.variance));
+        }
+    }
+    contenders.resize(places);
+    return least;
+}
+
+// Leaves the experts of the best groups, and returns the gap between groups.
+double keep_winning_groups(const ExpertConfig& experts, std::vector<Contender>& contenders) {
+    const int64_t size = experts.count / experts.groups;
+    std::vector<Contender> groups;
+    for (int64_t group = 0; group < experts.groups; ++group) {
+        std::vector<Contender> judges(contenders.begin() + group * size,
+                                      contenders.begin() + (group + 1) * size);
+        keep_winners(judges, std::min(size, experts.group_judges()));
+        Contender& sum = groups.emplace_back(Contender{.group = group});
+        for (const Contender& judge : judges) {
+            sum.merit += judge.merit;
+            sum.variance += judge.variance;
+        }
+    }
+    const double gap = keep_winners(groups, experts.active_groups);
+    std::erase_if(contenders, [&](const Contender& expert) {
+        return std::ranges::count(groups, expert.group, &Contender::group) == 0;
+    });
+    return gap;
+}
+
 }  // namespace
 
 void route_token(const ExpertConfig& experts, const float* logits, const float* bias, float* routes) {
@@ -57,6 +99,24 @@ void route_token(const ExpertConfig& experts, const float* logits, const float* 
     }
     const float total = experts.normalized ? std::accumulate(weights.begin(), weights.end(), 1e-20F) : 1;
     for (float& weight : weights) weight *= experts.scale / total;
+}
+
+double routing_margin(const ExpertConfig& experts, const float* logits, const float* bias) {
+    const double size =
+        std::sqrt(std::inner_product(logits, logits + experts.count, logits, 0.0) / experts.count);
+    if (!std::isfinite(size)) return INFINITY;
+    std::vector<float> scores(experts.count);
+    score(experts, logits, scores);
+    std::vector<Contender> contenders(experts.count);
+    for (int64_t i = 0; i < experts.count; ++i) {
+        // Softmax's divisor moves all scores together, which closes no gap.
+        const double slope = scores[i] * (experts.sigmoid ? 1 - scores[i] : 1);
+        contenders[i] = {std::max(lowest_score, scores[i] + (bias != nullptr ? bias[i] : 0)), slope * slope,
+                         i * experts.groups / experts.count};
+    }
+    const double between_groups = experts.is_grouped() ? keep_winning_groups(experts, contenders) : INFINITY;
+    const double gap = std::min(between_groups, keep_winners(contenders, experts.active));
+    return gap == 0 ? 0 : gap / size;
 }
 
 std::vector<Visit> visits_to(Range held, std::span<const float> routes, int64_t active) {

@@ -1,12 +1,9 @@
 #include "support/models.h"
 
-#include <llama-cpp.h>
-
 #include <cstring>
 
 #include "base/hash.h"
 #include "engine/replica.h"
-#include "model/ggml_log.h"
 #include "model/model_file.h"
 #include "model/quant.h"
 #include "model/synthetic.h"
@@ -64,56 +61,13 @@ std::vector<Token> random_tokens(int64_t count, int64_t vocabulary, uint64_t see
     return tokens;
 }
 
-Logits reference_logits(const Path& path, const std::vector<Token>& tokens, int64_t rows,
-                        ggml_type cache_type) {
-    llama_log_set(record_ggml_log, nullptr);
-    ggml_backend_dev_t no_devices = nullptr;
-    llama_model_params model_params = llama_model_default_params();
-    model_params.devices = &no_devices;
-    const llama_model_ptr model(llama_model_load_from_file(path.c_str(), model_params));
-    if (!model) throw failure("libllama refuses {}: {}", path.string(), take_ggml_error());
-    llama_context_params params = llama_context_default_params();
-    params.n_ctx = params.n_batch = tokens.size();
-    // Below 32 tokens libllama keeps to its own kernels, and leaves BLAS alone.
-    params.n_ubatch = 31;
-    params.n_threads = params.n_threads_batch = 1;
-    params.type_k = params.type_v = cache_type;
-    // Its fused attention sums in 16 bits, so it serves only where a quantised cache demands it.
-    params.flash_attn_type =
-        cache_type == GGML_TYPE_F16 ? LLAMA_FLASH_ATTN_TYPE_DISABLED : LLAMA_FLASH_ATTN_TYPE_ENABLED;
-    const llama_context_ptr context(llama_init_from_model(model.get(), params));
-    std::vector<Token> input = tokens;
-    std::vector<int8_t> wanted(tokens.size());
-    std::fill(wanted.end() - rows, wanted.end(), 1);
-    llama_batch batch = llama_batch_get_one(input.data(), std::ssize(input));
-    batch.logits = wanted.data();
-    if (!context || llama_decode(context.get(), batch) != 0)
-        throw failure("libllama failed: {}", take_ggml_error());
-    Logits logits;
-    for (int64_t i = std::ssize(tokens) - rows; i < std::ssize(tokens); ++i) {
-        const float* row = llama_get_logits_ith(context.get(), i);
-        logits.emplace_back(row, row + llama_vocab_n_tokens(llama_model_get_vocab(model.get())));
+double worst_error(const Logits& actual, const ReferenceLogits& reference) {
+    const LogitErrors errors = compare_logits(actual, reference);
+    for (const ExcusedRow& row : errors.excused) {
+        fmt::print("row {} of {} is excused: error {:.1e}, routing margin {:.1e}\n", row.row, actual.size(),
+                   row.error, row.margin);
     }
-    return logits;
-}
-
-double relative_error(std::span<const float> actual, std::span<const float> expected) {
-    if (actual.size() != expected.size())
-        throw failure("{} values, and {} expected", actual.size(), expected.size());
-    double error = 0;
-    double size = 0;
-    for (size_t i = 0; i < actual.size(); ++i) {
-        error += std::pow(double{actual[i]} - expected[i], 2);
-        size += std::pow(double{expected[i]}, 2);
-    }
-    return std::isnan(error) ? INFINITY : error / size;
-}
-
-double median_error(const Logits& actual, const Logits& expected) {
-    std::vector<double> errors(expected.size());
-    for (size_t i = 0; i < errors.size(); ++i) errors[i] = relative_error(actual.at(i), expected[i]);
-    std::ranges::sort(errors);
-    return errors.at(errors.size() / 2);
+    return errors.worst;
 }
 
 Generated generate(const std::string& model, const std::vector<Token>& prompt, int64_t count,
@@ -134,13 +88,15 @@ Generated generate(const std::string& model, const std::vector<Token>& prompt, i
 }
 
 double error_against_libllama(const std::string& model, const std::string& options, int64_t prompt_tokens) {
-    constexpr int64_t rows = 5;
-    const Generated generated = generate(
-        model, random_tokens(prompt_tokens, ModelFile(model).spec().config.vocabulary), rows, options);
+    const ModelConfig config = ModelFile(model).spec().config;
+    // Ties are common in quantised expert models, and a few rows could be mostly ties by chance.
+    const int64_t rows = config.experts.count > 0 ? 12 : 5;
+    const Generated generated =
+        generate(model, random_tokens(prompt_tokens, config.vocabulary), rows, options);
     const ggml_type cache_type =
         generated.json["plan"]["cache_type"] == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
     const double error =
-        median_error(generated.logits, reference_logits(model, generated.tokens, rows, cache_type));
+        worst_error(generated.logits, reference_logits(model, generated.tokens, rows, cache_type));
     fmt::print("{:.1e} with {}\n", error, options);
     return error;
 }
@@ -172,7 +128,7 @@ double error_in_shared_pool(const std::string& model, const std::string& devices
     }
     double worst = 0;
     for (const auto& [id, sequence] : sequences)
-        worst = std::max(worst, median_error(sequence.second, reference_logits(model, sequence.first, rows)));
+        worst = std::max(worst, worst_error(sequence.second, reference_logits(model, sequence.first, rows)));
     fmt::print("{:.1e} in a shared pool on {}\n", worst, devices);
     return worst;
 }

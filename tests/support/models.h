@@ -2,12 +2,15 @@
 #pragma once
 
 #include "base/batch.h"
+#include "cli/logit_errors.h"
 #include "plan/plan.h"
 #include "support/process.h"
 
 namespace inspan::test {
 
-using Logits = std::vector<std::vector<float>>;
+// On lavapipe, whose kernels add products up in 16 bits.
+constexpr double gpu_limit = 5e-4;
+constexpr double quantised_gpu_limit = 8e-3;
 
 // Three layers, six heads on two or three KV heads, and sizes that no rank count divides. `changes`
 // are fields of config.json. Expert models have 7 or 12 experts, and DeepSeek's start with a dense layer.
@@ -21,14 +24,12 @@ std::string write_model(const Folder& folder, const ModelSpec& spec);
 
 std::vector<Token> random_tokens(int64_t count, int64_t vocabulary, uint64_t seed = 1);
 
-// libllama's logits for the last `rows` of `tokens`.
-Logits reference_logits(const Path& path, const std::vector<Token>& tokens, int64_t rows,
-                        ggml_type cache_type = GGML_TYPE_F16);
+// libllama's logits for the last `rows` of `tokens`, and how near its routers came to a tie for each.
+ReferenceLogits reference_logits(const Path& path, const std::vector<Token>& tokens, int64_t rows,
+                                 ggml_type cache_type = GGML_TYPE_F16);
 
-// Squared error over squared reference.
-double relative_error(std::span<const float> actual, std::span<const float> expected);
-// The median of that over the rows.
-double median_error(const Logits& actual, const Logits& expected);
+// The relative_error of the worst row that no tie in routing excuses. Prints the excused ones.
+double worst_error(const Logits& actual, const ReferenceLogits& reference);
 
 struct Generated {
     Json json;
@@ -41,12 +42,12 @@ struct Generated {
 Generated generate(const std::string& model, const std::vector<Token>& prompt, int64_t count,
                    const std::string& options);
 
-// Generates with `options`, and returns the median error against libllama.
+// Generates with `options`, and returns the worst_error against libllama.
 double error_against_libllama(const std::string& model, const std::string& options,
                               int64_t prompt_tokens = 37);
 
 // Five sequences take turns in a pool with room for three, and the last repeats a cached prompt. Returns
-// the largest of their median errors against libllama.
+// the worst_error of any against libllama.
 double error_in_shared_pool(const std::string& model, const std::string& devices, int tp, int ep = 1,
                             ExpertForm form = ExpertForm::mirrored);
 
