@@ -4,10 +4,29 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 from selenium import webdriver
+
+
+def fail_if_skipped(report):
+    if report.skipped and os.environ.get("INSPAN_TESTS_MUST_RUN") and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}, and INSPAN_TESTS_MUST_RUN is set"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    """A whole file can skip as it is imported."""
+    return fail_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")
@@ -69,4 +88,6 @@ def two_gpus():
         "GGML_VK_DISABLE_COOPMAT2": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "MESA_SHADER_CACHE_DIR": os.environ["INSPAN_CACHE"],
+        # Without this Mesa makes a folder of its own, and crashes if another process makes it first.
+        "XDG_RUNTIME_DIR": os.environ.get("XDG_RUNTIME_DIR", tempfile.gettempdir()),
     }

@@ -3,6 +3,7 @@
 #include "model/locate.h"
 #include "model/model_file.h"
 #include "support/models.h"
+#include "support/skips.h"
 #include "text/tokenizer.h"
 
 namespace inspan::test {
@@ -87,10 +88,24 @@ TEST(Import, ExpertCheckpointsAreRefusedWhenTheirPartsDisagree) {
     }
 }
 
+std::optional<std::string> excuse_for(const Outcome& outcome) {
+    if (outcome.code == 0) return std::nullopt;
+    return why_withheld(parse_model_name(default_model).name, "model.safetensors");
+}
+
+// With an empty cache, since the next test asks the hub nothing once it has the model.
+TEST(Import, TheHubListsTheDefaultModel) {
+    const Folder folder;
+    const Outcome planned =
+        inspan(args({"plan", default_model}, "--gpus 2xa10 --json"), {{"INSPAN_CACHE", folder / "cache"}});
+    if (const auto excuse = excuse_for(planned)) GTEST_SKIP() << *excuse;
+    EXPECT_FALSE(planned.json()["plans"].empty());
+}
+
 TEST(Import, TheDefaultModelMatchesTransformers) {
     const Outcome fetched = inspan(args({}, "run -p hi -n 1 --devices cpu"));
-    if (fetched.err.find("work offline") != std::string::npos)
-        GTEST_SKIP() << "needs the model hub: " << fetched.err;
+    if (const auto excuse = excuse_for(fetched)) GTEST_SKIP() << *excuse;
+    ASSERT_EQ(fetched.code, 0) << fetched.err;
     const Json record = read_json(reference / "smollm2.json");
     expect_recorded_tokens(default_model, record);
     for (const char* split : {"--devices cpu:2 --tp 2", "--devices cpu:2 --pp 2"})

@@ -73,8 +73,7 @@ HubRepository::HubRepository(std::string name)
     commit_ = newest_commit();
     if (list_files(commit_)) return;
     // Some mirrors list only branches. The branch's files are the commit's if the branch is at that commit
-    // both before and after. Should a mirror's answers differ in age, a download from the commit fails its
-    // hash.
+    // both before and after. If a mirror's answers differ in age, a changed file fails its hash.
     for (int attempt = 0; attempt < 3; ++attempt) {
         if (!list_files("main")) {
             throw failure(

@@ -2,9 +2,12 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <string_view>
 
+#include "base/strings.h"
 #include "engine/worker.h"
+#include "support/skips.h"
 
 int main(int count, char** arguments) {
     // A Replica starts its worker from the running program.
@@ -17,7 +20,12 @@ int main(int count, char** arguments) {
     setenv("GGML_VK_DISABLE_COOPMAT2", "1", 1);
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     setenv("MESA_SHADER_CACHE_DIR", TEST_CACHE, 1);
+    // Without this Mesa makes a folder of its own, and crashes if another process makes it first.
+    setenv("XDG_RUNTIME_DIR", std::filesystem::temp_directory_path().c_str(), 0);
     setenv("INSPAN_CACHE", TEST_CACHE, 1);
     testing::InitGoogleTest(&count, arguments);
+    // Listeners hear of a test's end in reverse order, so the printer reports the failure, and not the skip.
+    if (!inspan::environment("INSPAN_TESTS_MUST_RUN").empty())
+        testing::UnitTest::GetInstance()->listeners().Append(new inspan::test::SkipsFail);
     return RUN_ALL_TESTS();
 }
