@@ -1,5 +1,5 @@
 # Run as a script: writes OUTPUT, which defines the version with a hash of the code and data in SOURCES.
-file(GLOB_RECURSE files ${SOURCES}/*.cpp ${SOURCES}/*.h ${SOURCES}/*.json ${SOURCES}/*.toml)
+file(GLOB_RECURSE files ${SOURCES}/*.cpp ${SOURCES}/*.h ${SOURCES}/*.cu ${SOURCES}/*.cuh ${SOURCES}/*.json ${SOURCES}/*.toml)
 foreach(file ${files})
     file(SHA256 ${file} hash)
     string(APPEND hashes ${hash})

@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/mix.h"
+
 struct evp_md_ctx_st;
 
 namespace inspan {
@@ -27,13 +29,5 @@ private:
 
 // 16 hexadecimal digits of the SHA-256 of `text`.
 std::string short_hash(std::string_view text);
-
-// Scrambles a counter into 64 well-mixed bits (the SplitMix64 finaliser).
-constexpr uint64_t mix_bits(uint64_t value) {
-    value += 0x9E3779B97F4A7C15;
-    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
-    value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
-    return value ^ (value >> 31);
-}
 
 }  // namespace inspan

@@ -7,7 +7,7 @@ namespace {
 
 // ggml's GPU kernels add products up in 16 bits, and so round far more than the CPU's.
 bool rounds_like_the_cpu(const Device& device) {
-    return device.is_cpu();
+    return device.backend != backends::ggml;
 }
 
 }  // namespace

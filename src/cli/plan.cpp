@@ -56,6 +56,19 @@ Topology find_topology(const PlanOptions& options, const HardwareCatalog& catalo
     return repeat_host(catalog, std::move(topology), nodes, flags.network);
 }
 
+void force_backend(Topology& topology, const std::string& backend) {
+    for (DeviceSpec& device : topology.devices) {
+        if (device.is_cpu || device.backend == backend) continue;
+        if (device.is_measured() ? device.passed_over.products.empty() : backend == backends::cuda) {
+            throw bad_input(
+                "--backend {} cannot be priced for {} ({}), which {}", backend, device.name, device.model,
+                device.is_measured() ? "was not probed with it" : "is no NVIDIA GPU of Turing or later");
+        }
+        device.backend = backend;
+        std::swap(device.measured, device.passed_over);
+    }
+}
+
 // A request that the user did not state shrinks to the context; one that they did must fit it.
 Demand complete_demand(const PlanOptions& options, const ModelConfig& config) {
     Demand demand = options.placement.demand;
@@ -102,7 +115,9 @@ void plan(const PlanOptions& options) {
         throw bad_input("--save keeps a plan for inspan itself, not for {}", engine.name);
     const ModelOutline model = outline_model(options.model, options.format);
     const Demand demand = complete_demand(options, model.spec.config);
-    const Topology topology = find_topology(options, catalog);
+    Topology topology = find_topology(options, catalog);
+    if (const std::string& backend = options.placement.devices.backend; !backend.empty())
+        force_backend(topology, backend);
     if (!engine.is_inspan() && topology.devices[0].is_measured())
         throw bad_input("a probe times inspan's own kernels; to plan for {}, name the GPUs with --gpus",
                         engine.name);

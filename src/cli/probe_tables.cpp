@@ -7,9 +7,8 @@ namespace {
 
 std::string format_devices(const Topology& topology) {
     std::vector<std::vector<std::string>> rows{{"device", "", "free memory", "reads", "when all read",
-                                                "Q4_K products", "F16 products", "each step"}};
-    for (const DeviceSpec& device : topology.devices) {
-        const MeasuredSpeed& speed = device.measured;
+                                                "Q4_K products", "F16 products", "each step", "backend"}};
+    const auto add = [&](const DeviceSpec& device, const MeasuredSpeed& speed, const std::string& backend) {
         const auto operations = [&](const char* type) {
             return format_figure(2e-9 *
                                  speed.products.at(speed.products.contains(type) ? type : "other").batch) +
@@ -18,7 +17,13 @@ std::string format_devices(const Topology& topology) {
         rows.push_back({device.name, device.model, format_bytes(device.memory),
                         format_rate(speed.read.bandwidth()),
                         format_rate(speed.read.bandwidth() / speed.crowded_read), operations("q4_K"),
-                        operations("f16"), format_seconds(speed.step_s)});
+                        operations("f16"), format_seconds(speed.step_s), backend});
+    };
+    for (const DeviceSpec& device : topology.devices) {
+        add(device, device.measured, device.backend);
+        if (device.passed_over.products.empty()) continue;
+        add(device, device.passed_over,
+            fmt::format("{} (slower)", device.backend == backends::cuda ? backends::ggml : backends::cuda));
     }
     return format_table(rows);
 }
@@ -44,6 +49,7 @@ std::string format_links(const Topology& topology) {
     for (const DeviceSpec& device : topology.devices) {
         curves.emplace_back("from " + device.name, device.link.up);
         curves.emplace_back("to " + device.name, device.link.down);
+        if (!device.fabric.name.empty()) curves.emplace_back(device.name + " to its peer", device.fabric.up);
     }
     std::string text = format_curves(curves);
     if (topology.hosts() > 1)

@@ -4,6 +4,7 @@
 #include <ggml.h>
 
 #include "base/error.h"
+#include "cuda/gpu.h"
 #include "hosts/cluster.h"
 #include "kernels/instruction_set.h"
 
@@ -11,11 +12,12 @@ namespace inspan {
 namespace {
 
 // By their symbols, because ggml's own list of backends starts every driver.
-std::vector<std::string> backends() {
+std::vector<std::string> built_backends() {
     std::vector<std::string> names{"CPU"};
+    if (cuda::has_kernels()) names.emplace_back("CUDA");
     for (const auto& [name, symbol] :
          {std::pair{"CUDA", "ggml_backend_cuda_reg"}, {"Vulkan", "ggml_backend_vk_reg"}}) {
-        if (dlsym(RTLD_DEFAULT, symbol) != nullptr) names.emplace_back(name);
+        if (dlsym(RTLD_DEFAULT, symbol) != nullptr && names.back() != name) names.emplace_back(name);
     }
     return names;
 }
@@ -31,12 +33,12 @@ std::string instruction_set() {
 
 std::string format_version() {
     return fmt::format("inspan {}\nbackends: {} (ggml {})\ninstruction set: {}", build_name(),
-                       fmt::join(backends(), ", "), ggml_version(), instruction_set());
+                       fmt::join(built_backends(), ", "), ggml_version(), instruction_set());
 }
 
 Json version_json() {
     return {{"build", build_name()},
-            {"backends", backends()},
+            {"backends", built_backends()},
             {"ggml", ggml_version()},
             {"instruction_set", instruction_set()}};
 }

@@ -7,7 +7,7 @@ namespace inspan {
 Group::Group(Endpoint& endpoint, Range ranks, Wire wire)
     : endpoint_(endpoint), wire_(wire), leader_(endpoint.rank()) {
     const auto host_of = [&](int64_t rank) { return endpoint.mailboxes().host_of(static_cast<int>(rank)); };
-    const bool spans_hosts = host_of(ranks.begin) != host_of(ranks.end - 1);
+    const bool spans_hosts = endpoint.mailboxes().spans_hosts(ranks);
     for (int rank = ranks.begin; rank < ranks.end; ++rank) {
         if (!spans_hosts || rank == ranks.begin || host_of(rank) != host_of(rank - 1))
             equals_.push_back(rank);

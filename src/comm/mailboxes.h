@@ -1,6 +1,7 @@
 // The queues between the ranks of a replica. Messages from one rank to another keep their order.
 #pragma once
 
+#include "base/range.h"
 #include "comm/network.h"
 
 namespace inspan {
@@ -15,6 +16,7 @@ public:
     Mailboxes(std::vector<int> hosts, Network* network);
 
     int host_of(int rank) const { return hosts_[rank]; }
+    bool spans_hosts(Range ranks) const { return hosts_[ranks.begin] != hosts_[ranks.end - 1]; }
     bool is_local(int rank) const { return network_ == nullptr || hosts_[rank] == network_->host(); }
 
     void send(int from, int to, int lane, Message message);

@@ -5,8 +5,9 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "engine/backends.h"
 #include "engine/host.h"
-#include "engine/sum_paths.h"
+#include "engine/path_trial.h"
 #include "engine/supply.h"
 #include "engine/timeline.h"
 #include "kernels/matrix.h"
@@ -71,9 +72,10 @@ struct Chosen {
     Estimate estimate;
 };
 
-// `worker` measures the devices, if there is a choice to make.
+// `worker` measures the devices, if there is a choice to make. Each is left with the backend that was planned
+// for.
 Chosen choose(const ModelSpec& spec, const Placement& placement, Deployment::Prediction prediction,
-              const std::vector<Device>& devices, Replica& worker) {
+              std::vector<Device>& devices, Replica& worker) {
     const Engine engine = engine_named("inspan");
     Topology topology = unmeasured_hosts(devices);
     const Setting setting{spec, topology, engine};
@@ -83,8 +85,13 @@ Chosen choose(const ModelSpec& spec, const Placement& placement, Deployment::Pre
     const bool may_round = topology.hosts() > 1 && !placement.demand.wire;
     const bool has_choice = placement.plan_path.empty() &&
                             (splits.size() > 1 || may_round || (!alike && placement.demand.shares.empty()));
-    if (has_choice || prediction == Deployment::Prediction::wanted)
+    if (has_choice || std::ranges::any_of(devices, &Device::may_use_ggml) ||
+        prediction == Deployment::Prediction::wanted)
         topology = measure_host(worker, devices, Freshness::cached);
+    for (size_t i = 0; i < devices.size(); ++i) {
+        devices[i].backend = topology.devices[i].backend;
+        devices[i].may_use_ggml = false;
+    }
     const std::vector<Candidate> candidates = ranked_candidates(setting, placement, splits);
     if (splits.size() > 1) note("{}", explain_choice(candidates));
     if (const Wire wire = candidates[0].layout.plan.wire;
@@ -135,12 +142,15 @@ Deployment::Deployment(const ModelFile& model, Placement placement, Prediction p
     : model_(model), placement_(std::move(placement)) {
     auto surveyors = std::make_unique<Replica>(placement_.cluster);
     devices_ = surveyors->find_devices(placement_.query());
+    suit_backends(devices_, model.spec());
     const Chosen chosen = choose(model.spec(), placement_, prediction, devices_, *surveyors);
     plan_ = chosen.plan;
     weight_bytes_ = chosen.weight_bytes;
     predicted_ = chosen.estimate;
     if (std::ranges::any_of(devices_, &Device::is_cpu)) warn_of_slow_types(model.spec());
     const Manifests manifests = supply(*surveyors, plan_, devices_);
+    // ggml keeps a context on every GPU that it was asked about, and those are other replicas'.
+    if (plan_.dp > 1 && !std::ranges::all_of(devices_, &Device::is_cpu)) surveyors.reset();
     for (int index = 0; index < plan_.dp; ++index)
         replicas_.push_back(load(site(index), manifests, std::move(surveyors)));
 }
@@ -227,9 +237,9 @@ Site Deployment::replan(const std::vector<int>& devices) const {
     demand.outputs = plan_.capacity.max_outputs();
     demand.cache_type = plan_.capacity.cache_type;
     demand.wire = plan_.wire;
-    Replica worker(placement_.cluster, picked(devices_, devices));
-    Chosen chosen =
-        choose(model_.spec(), placement, Prediction::if_needed, picked(devices_, devices), worker);
+    std::vector<Device> remaining = picked(devices_, devices);
+    Replica worker(placement_.cluster, remaining);
+    Chosen chosen = choose(model_.spec(), placement, Prediction::if_needed, remaining, worker);
     return {std::move(chosen.plan), devices, chosen.weight_bytes};
 }
 

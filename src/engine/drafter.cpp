@@ -36,6 +36,7 @@ Drafter::Drafter(const Path& path, const ModelFile& target, const Placement& pla
     check_vocabularies(model_, target);
     Placement own;
     own.devices.list = device.empty() ? usual_device(placement.query()) : device;
+    own.devices.backend = device.empty() ? placement.devices.backend : "";
     own.timeout_s = placement.timeout_s;
     own.pool_may_shrink = true;
     own.demand.dp = 1;

@@ -13,6 +13,7 @@ Overlap::Overlap(const RankProgram& program, Executor& executor, Group& group, E
       halves_{{{executor, group}, {*twin_, second_group_}}} {}
 
 void Overlap::start_sum(Half& half) {
+    if (half.unsummed && half.executor.reduce_on_device(*half.unsummed)) half.unsummed.reset();
     if (!half.unsummed) return;
     half.executor.download(*half.unsummed);
     half.group.start_sum(half.executor.host(*half.unsummed));
@@ -25,19 +26,23 @@ void Overlap::finish_sum(Half& half) {
     half.unsummed.reset();
 }
 
-std::span<float> Overlap::run(const Batch& batch, std::span<const float> hidden) {
+std::vector<Executor*> Overlap::run(const Step& step, std::span<const float> hidden) {
+    const Batch& batch = step.batch;
+    std::span<const Draw> draws = step.draws;
     std::tie(halves_[0].batch, halves_[1].batch) = halves_of(batch);
     const Operand input{Value::hidden, std::ssize(hidden) / std::ssize(batch.tokens)};
     for (Half& half : halves_) {
-        half.executor.begin(half.batch, half.batch.outputs());
+        const int64_t outputs = half.batch.outputs();
+        half.executor.begin(half.batch, outputs, {.draws = draws.first(outputs), .is_half = true});
+        draws = draws.subspan(outputs);
         const std::span<float> rows = half.executor.host(input);
         std::copy_n(hidden.begin(), rows.size(), rows.begin());
         hidden = hidden.subspan(rows.size());
         half.executor.upload(input);
     }
-    // A GPU computes while this thread copies and sums for the other half. A CPU needs this thread, so it
-    // sends first and lets the kernel and the network work meanwhile. Either way a half's keys are in the
-    // cache before the other half's attention starts.
+    // With a stream for each half, a GPU computes while this thread sums for the other. Otherwise a half
+    // sends first, and its sum travels during the other's turn. Either way a half's keys are in the cache
+    // before the other half's attention starts.
     const bool asynchronous = twin_->is_asynchronous();
     for (size_t turn = 0; turn < 2 * program_.segments.size(); ++turn) {
         Half& own = halves_[turn % 2];
@@ -51,13 +56,8 @@ std::span<float> Overlap::run(const Batch& batch, std::span<const float> hidden)
         timeline_.charge(Account::communicating);
         own.executor.wait();
     }
-    result_.clear();
-    for (Half& half : halves_) {
-        half.executor.download(program_.result);
-        const std::span<const float> rows = half.executor.host(program_.result);
-        result_.insert(result_.end(), rows.begin(), rows.end());
-    }
-    return result_;
+    for (Half& half : halves_) half.executor.download(program_.result);
+    return {&halves_[0].executor, twin_.get()};
 }
 
 }  // namespace inspan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/group.h"
+#include "engine/step.h"
 #include "engine/timeline.h"
 #include "exec/executor.h"
 
@@ -13,9 +14,11 @@ public:
     Overlap(const RankProgram& program, Executor& executor, Group& group, Endpoint& second_endpoint,
             Range stage, Wire wire, Timeline& timeline);
 
-    // `hidden` has a row for each token. Returns the rows of the program's result, which last until the next
-    // call.
-    std::span<float> run(const Batch& batch, std::span<const float> hidden);
+    // `hidden` has a row for each token. Returns the halves' executors, whose host memory has the program's
+    // result.
+    std::vector<Executor*> run(const Step& step, std::span<const float> hidden);
+
+    Bytes sent_on_device() const { return twin_->sent_on_device(); }
 
 private:
     struct Half {
@@ -33,7 +36,6 @@ private:
     std::unique_ptr<Executor> twin_;
     Group second_group_;
     std::array<Half, 2> halves_;
-    std::vector<float> result_;
 };
 
 }  // namespace inspan

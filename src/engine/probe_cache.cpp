@@ -19,28 +19,30 @@ Path cache_path(const std::vector<Device>& devices) {
          std::getline(file, processor) && !processor.starts_with("model name");) {
     }
     Json key = {processor, build_name()};
-    for (const Device& device : devices) key.push_back({device.name, device.description, device.processors});
+    for (const Device& device : devices)
+        key.push_back(
+            {device.name, device.description, device.processors, device.backend, device.may_use_ggml});
     return cache_folder("probe") / (short_hash(dump_json(key)) + ".json");
 }
 
 // The cache only saves time, so one that is damaged or read-only must not stop anything.
-std::vector<MeasuredSpeed> cached_speeds(const std::vector<Device>& devices) {
-    std::vector<MeasuredSpeed> speeds;
+std::vector<DeviceSpec> cached_speeds(const std::vector<Device>& devices) {
+    std::vector<DeviceSpec> speeds;
     try {
         for (const DeviceSpec& device :
              parse_topology(read_text(cache_path(devices), 16 * mebibyte), "").devices) {
-            if (device.is_measured()) speeds.push_back(device.measured);
+            if (device.is_measured()) speeds.push_back(device);
         }
     } catch (const Error&) {
         return {};
     }
-    return speeds.size() == devices.size() ? speeds : std::vector<MeasuredSpeed>();
+    return speeds.size() == devices.size() ? speeds : std::vector<DeviceSpec>();
 }
 
 }  // namespace
 
 Topology probe_with_cache(const std::vector<Device>& devices, bool anew) {
-    const std::vector<MeasuredSpeed> known = anew ? std::vector<MeasuredSpeed>() : cached_speeds(devices);
+    const std::vector<DeviceSpec> known = anew ? std::vector<DeviceSpec>() : cached_speeds(devices);
     if (known.empty()) note("measuring {}", counted(std::ssize(devices), "device"));
     Topology topology = probe_host(devices, known);
     try {

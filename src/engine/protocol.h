@@ -31,8 +31,9 @@ struct DeviceQuery {
     int default_cpus = 1;
     int threads = 0;
     bool verbose = false;
+    std::string backend;  // "" for the faster
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceQuery, list, default_cpus, threads, verbose)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceQuery, list, default_cpus, threads, verbose, backend)
 
 struct ProbeQuery {
     std::vector<Device> devices;
@@ -78,8 +79,9 @@ struct RankReport {
     double compute_s = 0;
     double communication_s = 0;  // exchanging, and waiting for the slowest rank of the stage to join in
     double waiting_s = 0;        // for the stage before
+    std::string backend;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankReport, device, weight_bytes, kv_bytes, activation_bytes, sent_bytes,
-                                   compute_s, communication_s, waiting_s)
+                                   compute_s, communication_s, waiting_s, backend)
 
 }  // namespace inspan

@@ -5,10 +5,12 @@
 
 #include "comm/all_to_all.h"
 #include "comm/group.h"
+#include "cuda/links.h"
 #include "engine/overlap.h"
+#include "engine/path_trial.h"
 #include "engine/protocol.h"
 #include "engine/step_sampler.h"
-#include "engine/sum_paths.h"
+#include "exec/device_reducer.h"
 #include "exec/executor.h"
 #include "plan/batch_part.h"
 
@@ -19,8 +21,9 @@ public:
     Rank(const ModelFile& model, const Plan& plan, int index, Device device, Mailboxes& mailboxes,
          bool traces);
 
-    // These two belong on the rank's own thread. `backend` is null for a CPU device.
-    void load(ggml_backend_t backend, SumPaths paths);
+    // These two belong on the rank's own thread. `backend` is null unless the device runs on ggml, and
+    // `reducer` if that offers none. A GPU waits for another for at most `deadline_s`.
+    void load(const PathTrial& trial, ggml_backend_t backend, DeviceReducer* reducer, double deadline_s);
     // Only the first rank of the last stage, which samples, has a result.
     std::optional<StepResult> run(const Step& step);
 
@@ -32,9 +35,11 @@ public:
     RankReport report() const;
 
 private:
-    // Both return the rows of the program's result.
-    std::span<float> run_whole(const Step& step);
-    std::span<float> run_in_halves(const Batch& batch);
+    // Both return the executors that have the rows of the program's result.
+    std::vector<Executor*> run_whole(const Step& step);
+    std::vector<Executor*> run_in_halves(const Step& step);
+    StepSampler::Outcome sample(const Step& step, std::span<Executor* const> executors);
+    void pass_on(std::span<Executor* const> executors);
     void take_input(const Batch& batch, std::span<float> rows);
     void reduce(const Operand& operand);
     void transfer(const Transfer& transfer);
@@ -50,12 +55,13 @@ private:
     AllToAll all_to_all_;
     StepSampler sampler_;
     Pulse pulse_;
+    std::optional<cuda::Gpu> gpu_;
+    std::unique_ptr<cuda::Links> links_;
     std::unique_ptr<Executor> executor_;
     BatchPart part_;  // of the step under way
     std::atomic<bool> busy_ = false;
     std::optional<Overlap> overlap_;
-    std::vector<float> input_;  // of a step in halves
-    std::atomic<Bytes> sent_on_device_ = 0;
+    std::vector<float> joined_;  // the rows of both halves of a step
     Timeline timeline_;
 };
 

@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "engine/meeting.h"
-#include "engine/sum_paths.h"
 
 namespace inspan {
 namespace {
@@ -47,7 +46,7 @@ void Ranks::start_threads() {
     // One at a time: ggml's backends do not start safely in parallel.
     for (const Rank& rank : ranks_) {
         ++opening_;
-        backends_.push_back(rank.device().is_cpu() ? nullptr : open_gpu(rank.device()));
+        backends_.push_back(rank.device().backend == backends::ggml ? open_gpu(rank.device()) : nullptr);
     }
     opening_ = -1;
     for (int stage = 0; stage < plan_.pp(); ++stage) reducers_.push_back(find_reducer(stage));
@@ -87,11 +86,12 @@ void Ranks::serve(int place) {
     own_rank = first_ + place;
     try {
         const int stage = own_rank / plan_.tp();
-        ggml_backend_t backend = backends_[place].get();
+        const Range ranks = Range{stage, stage + 1}.scaled(plan_.tp());
+        // A GPU that waits knows who is late, so it gives up before the watchdog does.
         ranks_[place].load(
-            backend, choose_sum_paths({mailboxes_, own_rank, Range{stage, stage + 1}.scaled(plan_.tp()),
-                                       backend, reducers_[stage].get(), launch_.dropped_paths, trial_limit_s_,
-                                       listener_.announce, plan_.wire}));
+            {mailboxes_, own_rank, ranks, std::span(launch_.devices).subspan(ranks.begin, ranks.size()),
+             launch_.dropped_paths, trial_limit_s_, listener_.announce, plan_.wire},
+            backends_[place].get(), reducers_[stage].get(), 0.8 * launch_.stall_timeout_s);
         if (++loaded_ == std::ssize(ranks_)) listener_.loaded();
         for (;;) {
             const std::shared_ptr<const Step> step = next_step(place);
@@ -101,6 +101,8 @@ void Ranks::serve(int place) {
             else if (result)
                 network_->send(0, Channel::result, to_bytes(*result));
         }
+    } catch (const LateRank& error) {
+        listener_.failed(error, describe({error.rank()}), {error.rank()});
     } catch (const std::exception& error) {
         listener_.failed(error, describe({own_rank}), {own_rank});
     }

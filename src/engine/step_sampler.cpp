@@ -32,15 +32,18 @@ StepSampler::StepSampler(Endpoint& endpoint, const Plan& plan)
     for (const Share& share : plan.stages.back().shares) parts_.push_back(share.vocabulary);
 }
 
-Message StepSampler::offer(const Step& step, std::span<const float> logits) const {
+Message StepSampler::offer(const Step& step, std::span<const Row> rows) const {
     const Range part = parts_[endpoint_.rank() - first_rank_];
     Message message;
     const auto add = [&](std::span<const std::byte> bytes) {
         message.insert(message.end(), bytes.begin(), bytes.end());
     };
     for (size_t i = 0; i < step.draws.size(); ++i) {
-        const std::span<const float> row = logits.subspan(i * part.size(), part.size());
-        if (step.draws[i].shortlist_size() == 0) {
+        const auto& [row, shortlist] = rows[i];
+        if (!shortlist.empty()) {
+            check_logit(shortlist.front().logit);
+            add(std::as_bytes(std::span(shortlist)));
+        } else if (step.draws[i].shortlist_size() == 0) {
             add(std::as_bytes(row));
         } else {
             const std::vector<TokenLogit> best = step.draws[i].shortlist(row, part.begin, *pieces_);
@@ -55,12 +58,12 @@ Choice StepSampler::choose(const Draw& draw, std::vector<std::span<const std::by
     return {draw.choose(take_offers<TokenLogit>(draw, parts_, offers))};
 }
 
-StepSampler::Outcome StepSampler::sample(const Step& step, std::span<const float> logits) {
+StepSampler::Outcome StepSampler::sample(const Step& step, std::span<const Row> rows) {
     if (step.pieces) pieces_ = step.pieces;
     const bool leads = endpoint_.rank() == first_rank_;
     if (step.draws.empty()) return {leads ? std::optional(StepResult()) : std::nullopt};
     std::vector<Message> messages;
-    messages.push_back(offer(step, logits));
+    messages.push_back(offer(step, rows));
     if (!leads) {
         endpoint_.send(first_rank_, std::move(messages[0]));
         return {};

@@ -17,12 +17,17 @@ public:
 
     StepSampler(Endpoint& endpoint, const Plan& plan);
 
-    // `logits` has a row of this rank's part of the vocabulary for each of the step's draws.
-    Outcome sample(const Step& step, std::span<const float> logits);
+    // For one draw: this rank's part of the logits, unless its device has already made the shortlist.
+    struct Row {
+        std::span<const float> logits;
+        std::vector<TokenLogit> shortlist;
+    };
+
+    Outcome sample(const Step& step, std::span<const Row> rows);
 
 private:
     // What one rank contributes to a step, draw after draw: its shortlist, or all its logits.
-    Message offer(const Step& step, std::span<const float> logits) const;
+    Message offer(const Step& step, std::span<const Row> rows) const;
     Choice choose(const Draw& draw, std::vector<std::span<const std::byte>>& offers) const;
 
     Endpoint& endpoint_;

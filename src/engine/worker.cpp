@@ -8,6 +8,7 @@
 #include <csignal>
 
 #include "base/strings.h"
+#include "engine/backends.h"
 #include "engine/meeting.h"
 #include "engine/probe_cache.h"
 #include "engine/ranks.h"
@@ -81,8 +82,7 @@ private:
         } else if (type == "find") {
             const auto query = body.get<DeviceQuery>();
             if (query.verbose) show_ggml_log();
-            answer_later(
-                type, [query] { return Json(find_devices(query.list, query.default_cpus, query.threads)); });
+            answer_later(type, [query] { return Json(find_checked_devices(query)); });
         } else if (type == "probe") {
             answer_later(type, [query = body.get<ProbeQuery>()] {
                 return query.devices.empty() ? Json() : Json(probe_with_cache(query.devices, query.anew));

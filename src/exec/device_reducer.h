@@ -15,7 +15,7 @@ namespace inspan {
 
 // Sums one rank's tensor over its stage, in place. If it returns false, it does so on all ranks, and no
 // tensor has changed.
-using DeviceSum = std::function<bool(ggml_tensor*)>;
+using DeviceSum = std::function<bool(ggml_backend_t, ggml_tensor*)>;
 
 // The backend takes all ranks' tensors in one call, so the ranks meet here and the last one makes it.
 class DeviceReducer {
@@ -28,7 +28,7 @@ public:
 
     DeviceReducer(size_t members, Sum sum) : sum_(std::move(sum)), tensors_(members) {}
 
-    // Each member's DeviceSum.
+    // Each member's DeviceSum, for the backend that it was offered by.
     bool reduce(int member, ggml_tensor* tensor);
 
 private:

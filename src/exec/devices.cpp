@@ -100,52 +100,34 @@ std::string id_of(ggml_backend_dev_t gpu) {
     return properties.device_id != nullptr ? properties.device_id : "";
 }
 
-// When a card drops out, its driver gives its name to the next one.
+// When a card drops out, its driver gives its name to the next one. Asking a GPU for its address opens a
+// context on it, so the others are asked only if the name has moved.
 ggml_backend_dev_t find_again(const Device& device) {
     const auto family = [](std::string_view name) {
         return name.substr(0, name.find_first_of("0123456789"));
     };
-    ggml_backend_dev_t found = nullptr;
-    for (ggml_backend_dev_t gpu : all_gpus()) {
+    std::vector<ggml_backend_dev_t> gpus = all_gpus();
+    std::ranges::stable_partition(gpus, [&](auto gpu) { return ggml_backend_dev_name(gpu) == device.name; });
+    for (ggml_backend_dev_t gpu : gpus) {
         const std::string_view name = ggml_backend_dev_name(gpu);
-        if (family(name) != family(device.name) || id_of(gpu) != device.id) continue;
-        if (name == device.name) return gpu;
-        if (!device.id.empty()) found = gpu;
+        const bool may_be =
+            name == device.name || (family(name) == family(device.name) && !device.id.empty());
+        if (!may_be) continue;
+        if (const std::string id = id_of(gpu); id == device.id || (id.empty() && name == device.name))
+            return gpu;
     }
-    if (found == nullptr) throw failure("{} is gone: its driver no longer lists it", device.name);
-    return found;
+    throw failure("{} is gone: its driver no longer lists it", device.name);
 }
 
 Device describe_gpu(ggml_backend_dev_t gpu) {
     size_t free = 0;
     size_t total = 0;
     ggml_backend_dev_memory(gpu, &free, &total);
-    return {ggml_backend_dev_name(gpu), ggml_backend_dev_description(gpu), Bytes(free), {}, 0, id_of(gpu)};
-}
-
-Device gpu_named(const std::string& name) {
-    std::vector<std::string> known;
-    for (ggml_backend_dev_t gpu : all_gpus()) {
-        if (name_key(ggml_backend_dev_name(gpu)) == name_key(name)) return describe_gpu(gpu);
-        known.emplace_back(ggml_backend_dev_name(gpu));
-    }
-    known.emplace_back("cpu:N");
-    throw bad_input("no device is called '{}'. This host has: {}", name, fmt::join(known, ", "));
-}
-
-// An NVIDIA card appears under both CUDA and Vulkan, so only the first backend counts. Integrated
-// GPUs are used only by name.
-std::vector<Device> default_gpus() {
-    std::vector<ggml_backend_dev_t> gpus = all_gpus();
-    std::erase_if(gpus, [](ggml_backend_dev_t gpu) {
-        return ggml_backend_dev_type(gpu) != GGML_BACKEND_DEVICE_TYPE_GPU;
-    });
-    std::vector<Device> devices;
-    for (ggml_backend_dev_t gpu : gpus) {
-        if (ggml_backend_dev_backend_reg(gpu) == ggml_backend_dev_backend_reg(gpus.front()))
-            devices.push_back(describe_gpu(gpu));
-    }
-    return devices;
+    return {.name = ggml_backend_dev_name(gpu),
+            .description = ggml_backend_dev_description(gpu),
+            .free_bytes = Bytes(free),
+            .id = id_of(gpu),
+            .backend = backends::ggml};
 }
 
 // How many CPU devices an entry of the list stands for; 0 if it names a GPU.
@@ -160,10 +142,45 @@ int64_t cpu_count(const std::string& entry) {
 
 }  // namespace
 
+std::vector<std::string> GpuFinder::names() {
+    std::vector<std::string> known;
+    for (ggml_backend_dev_t gpu : all_gpus()) known.emplace_back(ggml_backend_dev_name(gpu));
+    return known;
+}
+
+Device GpuFinder::named(const std::string& name) {
+    for (ggml_backend_dev_t gpu : all_gpus()) {
+        if (name_key(ggml_backend_dev_name(gpu)) == name_key(name)) return describe_gpu(gpu);
+    }
+    std::vector<std::string> known = names();
+    known.emplace_back("cpu:N");
+    throw bad_input("no device is called '{}'. This host has: {}", name, fmt::join(known, ", "));
+}
+
+// An NVIDIA card appears under both CUDA and Vulkan, so only the first backend counts. Integrated
+// GPUs are used only by name.
+std::vector<Device> GpuFinder::all() {
+    std::vector<ggml_backend_dev_t> gpus = all_gpus();
+    std::erase_if(gpus, [](ggml_backend_dev_t gpu) {
+        return ggml_backend_dev_type(gpu) != GGML_BACKEND_DEVICE_TYPE_GPU;
+    });
+    std::vector<Device> devices;
+    for (ggml_backend_dev_t gpu : gpus) {
+        if (ggml_backend_dev_backend_reg(gpu) == ggml_backend_dev_backend_reg(gpus.front()))
+            devices.push_back(describe_gpu(gpu));
+    }
+    return devices;
+}
+
 std::vector<Device> find_devices(const std::string& list, int default_cpus, int threads) {
+    GpuFinder gpus;
+    return find_devices(list, default_cpus, threads, gpus);
+}
+
+std::vector<Device> find_devices(const std::string& list, int default_cpus, int threads, GpuFinder& gpus) {
     if (list.empty()) {
-        std::vector<Device> gpus = default_gpus();
-        return gpus.empty() ? find_devices(fmt::format("cpu:{}", default_cpus), 0, threads) : gpus;
+        std::vector<Device> all = gpus.all();
+        return all.empty() ? find_devices(fmt::format("cpu:{}", default_cpus), 0, threads) : all;
     }
     const std::vector<std::string> entries = split(list, ',');
     int64_t total = 0;
@@ -174,7 +191,7 @@ std::vector<Device> find_devices(const std::string& list, int default_cpus, int 
     std::vector<Device> devices;
     auto next_cpu = cpus.begin();
     for (const std::string& entry : entries) {
-        if (cpu_count(entry) == 0) devices.push_back(gpu_named(entry));
+        if (cpu_count(entry) == 0) devices.push_back(gpus.named(entry));
         for (int64_t i = 0; i < cpu_count(entry); ++i) devices.push_back(*next_cpu++);
     }
     // A GPU that is named twice holds two ranks.

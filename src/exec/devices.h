@@ -1,4 +1,4 @@
-// The devices of this host: GPUs as ggml names them, and sets of processor cores.
+// The devices of this host: GPUs, and sets of processor cores.
 #pragma once
 
 #include <ggml-cpp.h>
@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/backends.h"
 #include "base/json.h"
 
 namespace inspan {
@@ -19,18 +20,33 @@ struct Device {
     std::string id;  // a GPU's PCI address, if its driver tells
     int host = 0;    // its place in --hosts
     std::string host_name;
+    std::string backend = backends::cpu;
+    bool may_use_ggml = false;  // in place of our own kernels, if a probe finds it faster
 
     bool is_cpu() const { return !processors.empty(); }
     std::string label() const { return host_name.empty() ? name : host_name + ":" + name; }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Device, name, description, free_bytes, processors, threads, id, host,
-                                   host_name)
+                                   host_name, backend, may_use_ggml)
+
+// Finds GPUs through ggml. An engine that has other backends too overrides these.
+class GpuFinder {
+public:
+    virtual ~GpuFinder() = default;
+
+    // Those that are used unless others are named.
+    virtual std::vector<Device> all();
+    virtual Device named(const std::string& name);
+    virtual std::vector<std::string> names();
+};
 
 // Resolves a list such as "cpu:2" or "CUDA0,cpu". An empty one means every GPU, or, if there is none,
 // `default_cpus` CPU devices. With `threads` 0, a CPU device has one thread for each of its cores.
 // Naming a GPU starts its driver, which holds GPU memory, so only workers call this.
+std::vector<Device> find_devices(const std::string& list, int default_cpus, int threads, GpuFinder& gpus);
 std::vector<Device> find_devices(const std::string& list, int default_cpus, int threads);
 
+// With ggml.
 ggml_backend_ptr open_gpu(const Device& device);
 
 // Keeps the calling thread, and the threads that it starts, on the device's cores.

@@ -19,19 +19,20 @@ int64_t exchanged_values(const RankProgram& program) {
 
 class GpuExecutor final : public Executor {
 public:
-    GpuExecutor(const Assignment& assignment, ggml_backend_t backend, DeviceSum sum, bool narrows,
-                std::shared_ptr<const GpuMemory> memory)
+    GpuExecutor(const Assignment& assignment, ggml_backend_t backend, GgmlSums sums,
+                std::pair<int, int> stage, std::shared_ptr<const GpuMemory> memory)
         : assignment_(assignment),
           program_(assignment.program),
           backend_(backend),
-          sum_(std::move(sum)),
+          sums_(std::move(sums)),
+          stage_(stage),
           memory_(std::move(memory)),
           routes_offset_(exchanged_values(program_)),
           pinned_(allocate_pinned(
               backend, Bytes{sizeof(float)} *
                            (routes_offset_ + program_.value_sizes()[static_cast<size_t>(Value::routes)]))) {
         const ModelConfig& config = assignment.model.spec().config;
-        if (narrows)
+        if (sums_.narrows)
             narrowed_ =
                 allocate_pinned(backend, wire_bytes(Wire::bf16, program_.max_rows(Rows::all) * config.width));
         if (program_.experts.size() < config.experts.count)
@@ -56,8 +57,7 @@ public:
     std::unique_ptr<Executor> twin() override {
         ggml_backend_ptr backend(ggml_backend_dev_init(ggml_backend_get_device(backend_), nullptr));
         if (!backend) throw failure("cannot open a second stream on {}", ggml_backend_name(backend_));
-        auto other =
-            std::make_unique<GpuExecutor>(assignment_, backend.get(), DeviceSum(), narrows(), memory_);
+        auto other = std::make_unique<GpuExecutor>(assignment_, backend.get(), sums_, stage_, memory_);
         other->own_backend_ = std::move(backend);
         return other;
     }
@@ -100,7 +100,11 @@ public:
     }
 
     bool reduce_on_device(const Operand& operand) override {
-        return sum_ && !is_narrowed(operand) && sum_(home(operand));
+        const DeviceSum& sum = context().is_half ? sums_.of_halves : sums_.of_steps;
+        if (!sum || !sum(backend_, home(operand))) return false;
+        sent_on_device_ += all_reduce_sent_bytes(is_narrowed(operand) ? Wire::bf16 : Wire::f32,
+                                                 ggml_nelements(home(operand)), stage_.second, stage_.first);
+        return true;
     }
 
 private:
@@ -146,7 +150,8 @@ private:
     const Assignment assignment_;
     const RankProgram& program_;
     ggml_backend_t backend_;
-    DeviceSum sum_;
+    const GgmlSums sums_;
+    const std::pair<int, int> stage_;
     std::shared_ptr<const GpuMemory> memory_;
     const int64_t routes_offset_;
     ggml_backend_buffer_ptr pinned_;
@@ -158,8 +163,8 @@ private:
 }  // namespace
 
 std::unique_ptr<Executor> make_gpu_executor(const Assignment& assignment, ggml_backend_t backend,
-                                            DeviceSum sum, bool narrows) {
-    auto executor = std::make_unique<GpuExecutor>(assignment, backend, std::move(sum), narrows,
+                                            GgmlSums sums, std::pair<int, int> stage) {
+    auto executor = std::make_unique<GpuExecutor>(assignment, backend, std::move(sums), stage,
                                                   std::make_shared<GpuMemory>(assignment, backend));
     executor->check_graphs();
     return executor;

@@ -8,10 +8,17 @@
 
 namespace inspan {
 
-// Loads the weights, and checks that the largest step fits and that the device can run all of it.
-// `sum` may be empty. With `narrows`, large terms and their sums cross the device's link as bf16; the rank
-// must then hold all the experts.
+// Each sum is empty, or declines a size, where host memory is best.
+struct GgmlSums {
+    DeviceSum of_steps;
+    DeviceSum of_halves;
+    // Large terms and their sums leave the device as bf16. The rank must then hold all the experts.
+    bool narrows = false;
+};
+
+// Loads the weights, and checks that the largest step fits and that the device can run all of it. `stage` has
+// the rank's place among those that it sums with, and their number.
 std::unique_ptr<Executor> make_gpu_executor(const Assignment& assignment, ggml_backend_t backend,
-                                            DeviceSum sum, bool narrows = false);
+                                            GgmlSums sums, std::pair<int, int> stage = {0, 1});
 
 }  // namespace inspan

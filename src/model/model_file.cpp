@@ -85,6 +85,13 @@ ModelFile::ModelFile(const Path& path) {
     }
 }
 
+ModelFile ModelFile::in_memory(ModelSpec spec, std::vector<std::vector<std::byte>> tensors) {
+    ModelFile model;
+    model.spec_ = std::move(spec);
+    model.in_memory_ = std::move(tensors);
+    return model;
+}
+
 ModelFile::Location ModelFile::locate(const std::string& name) const {
     for (size_t i = 0; i < headers_.size(); ++i) {
         const auto found = headers_[i].tensors.find(name);
@@ -94,6 +101,14 @@ ModelFile::Location ModelFile::locate(const std::string& name) const {
 }
 
 void ModelFile::read(TensorId tensor, Range rows, Range columns, std::byte* destination) const {
+    if (!in_memory_.empty()) {
+        const TensorSpec& spec = spec_.tensors[tensor];
+        const Range kept = bytes_of(spec.type, columns);
+        for (int64_t row = rows.begin; row < rows.end; ++row)
+            destination = std::copy_n(&in_memory_[tensor][row * spec.row_bytes() + kept.begin], kept.size(),
+                                      destination);
+        return;
+    }
     if (files_.empty()) return read_pieces(tensor, rows, columns, destination);
     const auto& [file, stored] = locations_[tensor];
     const Bytes stride = spec_.tensors[tensor].row_bytes();
@@ -126,6 +141,12 @@ void ModelFile::read_floats(TensorId tensor, int64_t row, std::span<float> value
     std::vector<std::byte> bytes(spec.row_bytes());
     read(tensor, {row, row + 1}, {0, spec.columns}, bytes.data());
     decode_rows(spec.type, bytes.data(), values);
+}
+
+void ModelFile::read_embeddings(std::span<const Token> tokens, std::span<float> rows) const {
+    const int64_t width = spec_.config.width;
+    for (size_t i = 0; i < tokens.size(); ++i)
+        read_floats(spec_.embedding, tokens[i], rows.subspan(i * width, width));
 }
 
 }  // namespace inspan

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "base/batch.h"
 #include "base/file.h"
 #include "base/range.h"
 #include "model/gguf_header.h"
@@ -28,6 +29,8 @@ public:
 
     // A model of which only some pieces can be read, from what manifest() gave on the host that has it all.
     static ModelFile from_pieces(const Json& manifest);
+    // One that is in no file. `tensors` has the bytes of each.
+    static ModelFile in_memory(ModelSpec spec, std::vector<std::vector<std::byte>> tensors);
     Json manifest(const std::vector<Piece>& pieces) const;
     // A hash of the metadata and of the tensors' types, shapes and places.
     std::string fingerprint() const;
@@ -39,6 +42,8 @@ public:
     // Reads rows in their stored type. `columns` must not cut a block. Safe from several threads.
     void read(TensorId tensor, Range rows, Range columns, std::byte* destination) const;
     void read_floats(TensorId tensor, int64_t row, std::span<float> values) const;
+    // A step needs a few rows of the table, so it stays in the file and takes no device's memory.
+    void read_embeddings(std::span<const Token> tokens, std::span<float> rows) const;
 
 private:
     struct Location {
@@ -54,6 +59,7 @@ private:
     ModelSpec spec_;
     std::vector<Location> locations_;
     std::vector<std::vector<Piece>> pieces_;  // of each tensor, if there are no files
+    std::vector<std::vector<std::byte>> in_memory_;
 };
 
 }  // namespace inspan

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "plan/cuda_memory.h"
 #include "planner/traffic.h"
 
 namespace inspan {
@@ -70,7 +71,7 @@ double attention_multiplications(const Work& work, const Engine& engine, const S
 }
 
 Cost catalog_cost(const Setting& setting, const Plan& plan, const StageModel::Worker& worker,
-                  const StepShape& step) {
+                  const StepShape& step, bool stops_at_host) {
     const Engine& engine = setting.engine;
     const auto& [device, work] = worker;
     const auto found = engine.families.find(device->family);
@@ -105,10 +106,11 @@ Cost catalog_cost(const Setting& setting, const Plan& plan, const StageModel::Wo
     // Norms, sums and the like are bound by memory, and each value is written once and read once.
     cost.memory += 2 * engine.activation_bytes * touched_values(work, plan, step) / read_rate;
     cost.overhead =
-        1e-6 * (work.layers * (engine[Constant::layer_us] + (plan.tp() - 1) * engine[Constant::launch_us]) +
-                work.expert_layers * engine[Constant::expert_layer_us] +
-                (work.reductions() + 2 * work.dispatches()) * engine[Constant::reduce_us] +
-                (engine[Constant::step_us] + step.outputs * engine[Constant::sequence_us]) / plan.pp());
+        1e-6 *
+        (work.layers * (engine[Constant::layer_us] + (plan.tp() - 1) * engine[Constant::launch_us]) +
+         work.expert_layers * engine[Constant::expert_layer_us] +
+         (work.reductions() + 2 * work.dispatches()) * (stops_at_host ? engine[Constant::reduce_us] : 0) +
+         (engine[Constant::step_us] + step.outputs * engine[Constant::sequence_us]) / plan.pp());
     return cost;
 }
 
@@ -146,7 +148,8 @@ Cost measured_cost(const Setting& setting, const Plan& plan, const StageModel::W
         slower_read * own.sequences * own.context * work.kv_bytes_per_cell / speed.cache_read,
         slower_compute * attention_multiplications(work, setting.engine, own) / speed.attention, 4));
     cost.compute += slower_compute * touched_values(work, plan, step) / speed.values;
-    cost.overhead = work.ops * speed.op_s + speed.step_s;
+    cost.overhead =
+        (worker.device->runs_our_cuda() ? work.cuda_kernels : work.ops) * speed.op_s + speed.step_s;
     return cost;
 }
 
@@ -180,15 +183,19 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
     const StageModel& model = layout.stages[stage];
     Cost cost;
     for (const StageModel::Worker& worker : model.workers) {
-        const Cost own =
-            (worker.device->is_measured() ? measured_cost : catalog_cost)(setting, layout.plan, worker, step);
+        const Cost own = worker.device->is_measured()
+                             ? measured_cost(setting, layout.plan, worker, step)
+                             : catalog_cost(setting, layout.plan, worker, step, !model.sums_on_devices);
         if (own.total() > cost.total()) cost = own;
     }
     const int64_t width = setting.spec.config.width;
-    // On the way through one host, only a GPU's large terms are narrowed, and no further than to bf16.
+    // Within one host only a GPU's large terms are narrowed: by our kernels to the wire's format, and by ggml
+    // to bf16.
     const Plan& plan = layout.plan;
     const bool rounds = model.workers[0].device->is_cpu || setting.topology.hosts() > 1;
-    const bool narrows = plan.wire != Wire::f32 && plan.ep == 1 && step.tokens >= least_narrowed_rows;
+    const Wire narrowest = model.sums_on_devices                    ? plan.wire
+                           : plan.wire != Wire::f32 && plan.ep == 1 ? Wire::bf16
+                                                                    : Wire::f32;
     const auto bytes_of_row = [&](Wire on_own_link) {
         return static_cast<double>(setting.engine.is_inspan()
                                        ? wire_bytes(rounds ? plan.wire : on_own_link, width)
@@ -196,8 +203,8 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
     };
     const double row_bytes = bytes_of_row(Wire::f32);
     const Work& work = model.workers[0].work;
-    const double reduced_bytes =
-        bytes_of_row(narrows ? Wire::bf16 : Wire::f32) / setting.engine[Constant::reduce_rate];
+    const double reduced_bytes = bytes_of_row(step.tokens >= least_narrowed_rows ? narrowest : Wire::f32) /
+                                 setting.engine[Constant::reduce_rate];
     add_exchanges(cost, model.reduce, step.tokens * reduced_bytes, work.all.reductions);
     add_exchanges(cost, model.reduce, std::max(step.outputs, 1.0) * reduced_bytes,
                   work.outputs.reductions * std::min(step.outputs, 1.0));
@@ -205,7 +212,7 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
     if (plan.form == ExpertForm::split) {
         add_transfers(cost, setting.spec.config.experts, plan, model, step, row_bytes);
     } else if (const DeviceSpec& device = *model.workers[0].device;
-               setting.engine.is_inspan() && plan.ep > 1 && !device.is_cpu) {
+               setting.engine.is_inspan() && plan.ep > 1 && device.backend == backends::ggml) {
         // The host reads the routes, to list the visits to each GPU's experts.
         cost.link_latency += work.expert_layers * device.link.latency();
     }
@@ -238,7 +245,8 @@ Cost& Cost::add(const Cost& other, double times) {
 }
 
 Cost stage_cost(const Setting& setting, const Layout& layout, size_t stage, const StepShape& step) {
-    if (!layout.plan.overlaps(step.tokens))
+    const bool is_captured = layout.stages[stage].sums_on_devices && step.tokens <= cuda::most_captured_rows;
+    if (!layout.plan.overlaps(step.tokens) || is_captured)
         return with_reading_ahead(setting, layout, stage, plain_stage_cost(setting, layout, stage, step));
     const StepShape half{step.tokens / 2, step.outputs / 2, std::max(step.sequences / 2, 1.0), step.context,
                          step.busy};

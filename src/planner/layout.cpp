@@ -1,11 +1,13 @@
 #include "planner/layout.h"
 
+#include "plan/cuda_memory.h"
 #include "planner/links.h"
 
 namespace inspan {
 namespace {
 
-// Free memory already allows for the driver's context. This is for the pools that ggml takes on top.
+// Free memory already allows for the driver's context. This is for what comes on top: ggml's pools, or graphs
+// and the rounding of allocations.
 constexpr Bytes probed_overhead = 256 * mebibyte;
 
 Bytes overhead_of(const DeviceSpec& device, const Engine& engine) {
@@ -14,7 +16,7 @@ Bytes overhead_of(const DeviceSpec& device, const Engine& engine) {
 
 bool are_alike(const DeviceSpec& a, const DeviceSpec& b) {
     return a.bandwidth == b.bandwidth && a.flops == b.flops && a.measured.attention == b.measured.attention &&
-           a.model == b.model;
+           a.model == b.model && a.backend == b.backend;
 }
 
 // Two shares with the same signature lower to programs of the same sizes.
@@ -48,6 +50,7 @@ Curve staging_curve(const Topology& topology, std::span<const DeviceSpec> group)
 struct Lowered {
     Work work;
     RankMemory memory;
+    Bytes cuda_bytes = 0;  // in place of its activation_bytes
     std::vector<const DeviceSpec*> devices;
 };
 
@@ -59,7 +62,10 @@ Lowered lower_rank(const Setting& setting, const Plan& plan, int rank) {
     if (engine.embedding_on_device && rank < plan.tp() && (!spec.config.tied || plan.pp() > 1)) {
         memory.weight_bytes += spec.tensors[spec.embedding].bytes() / plan.tp();
     }
-    return {work_of(spec, program, plan.stages[rank / plan.tp()].shares[rank % plan.tp()]), memory};
+    const bool has_cuda = std::ranges::any_of(
+        topology.devices, [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); });
+    return {work_of(spec, program, plan.stages[rank / plan.tp()].shares[rank % plan.tp()]), memory,
+            has_cuda ? cuda::working_bytes(spec, plan, program) : 0};
 }
 
 }  // namespace
@@ -88,6 +94,11 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
                                                              round_up(placed.capacity.context, page_cells);
     for (const Stage& stage : placed.stages) {
         StageModel& model = layout.stages.emplace_back();
+        const auto group = std::span(setting.topology.devices).subspan(layout.ranks.size(), placed.tp());
+        model.sums_on_devices =
+            group.front().host == group.back().host && placed.tp() <= cuda::most_members &&
+            std::ranges::all_of(group,
+                                [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); });
         std::map<std::vector<int64_t>, Lowered> seen;
         for (const Share& share : stage.shares) {
             const int rank = static_cast<int>(layout.ranks.size());
@@ -99,7 +110,10 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
             for (size_t index = rank; index < setting.topology.devices.size(); index += placed.ranks()) {
                 const DeviceSpec& device = setting.topology.devices[index];
                 memory.overhead_bytes = overhead_of(device, setting.engine);
-                memory.activation_bytes = lowered.memory.activation_bytes + (device.is_cpu ? 0 : mask_bytes);
+                memory.activation_bytes =
+                    setting.runs_our_cuda(device)
+                        ? lowered.cuda_bytes
+                        : lowered.memory.activation_bytes + (device.is_cpu ? 0 : mask_bytes);
                 const Bytes usable =
                     std::min(usable_bytes(device, setting.engine), caps.empty() ? INT64_MAX : caps[index]);
                 memory.available_bytes = std::min(memory.available_bytes, usable + memory.overhead_bytes);
@@ -131,7 +145,9 @@ void reconnect(Layout& layout, const Topology& topology) {
             const auto rest = std::span(topology.devices).subspan(replica * plan.ranks() + stage * plan.tp());
             const auto group = rest.first(plan.tp());
             if (plan.form == ExpertForm::mirrored) {
-                keep_slower(model.reduce, all_reduce_curve(topology, group));
+                keep_slower(model.reduce, model.sums_on_devices && group[0].link.measured
+                                              ? measured_device_sum_curve(group)
+                                              : all_reduce_curve(topology, group));
             } else {
                 keep_slower(model.staging, staging_curve(topology, group));
                 const int hosts = group.back().host - group.front().host + 1;

@@ -12,6 +12,10 @@ struct Setting {
     const ModelSpec& spec;
     const Topology& topology;
     const Engine& engine;
+
+    bool runs_our_cuda(const DeviceSpec& device) const {
+        return engine.is_inspan() && device.runs_our_cuda();
+    }
 };
 
 struct RankMemory {
@@ -31,9 +35,10 @@ struct StageModel {
         Work work;
     };
 
-    std::vector<Worker> workers;  // each different pair of a device and a share, once
-    Curve reduce;                 // of the slowest replica
-    Curve handoff;                // to the next stage
+    std::vector<Worker> workers;   // each different pair of a device and a share, once
+    bool sums_on_devices = false;  // all run our CUDA kernels, in one host
+    Curve reduce;                  // of the slowest replica
+    Curve handoff;                 // to the next stage
     // Where sequences are split, what one rank sends passes through host memory, and a part of it then
     // over the network.
     Curve staging;

@@ -124,6 +124,23 @@ Curve all_reduce_curve(const Topology& topology, Group group) {
     return Curve::line(latency_s, 1 / byte_s);
 }
 
+// Each device fetches every other's term, from that device or from host memory. A probe's copies each include
+// a wait on the host, which these do without.
+Curve measured_device_sum_curve(Group group) {
+    if (group.size() == 1) return {};
+    const auto others = static_cast<double>(group.size() - 1);
+    const bool direct = share_a_fabric(group);
+    return sampled([&](double bytes) {
+        double slowest = 0;
+        for (const DeviceSpec& device : group) {
+            const Link& link = direct ? device.fabric : device.link;
+            const double out_s = direct ? 0 : link.up.seconds(bytes) - link.up.latency();
+            slowest = std::max(slowest, out_s + link.down.seconds(others * bytes));
+        }
+        return slowest;
+    });
+}
+
 Curve handoff_curve(const Topology& topology, Group from, Group to) {
     if (from.front().host != to.back().host) {
         const size_t senders = std::min(from.size(), topology.devices.size() / topology.hosts());

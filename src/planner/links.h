@@ -19,4 +19,7 @@ Link limiting_link(const Topology& topology);
 // The same hardware with another link in that place.
 Topology with_limiting_link(Topology topology, const Link& link, bool is_fabric);
 
+// The all-reduce of our CUDA backend, for probed devices of one host.
+Curve measured_device_sum_curve(std::span<const DeviceSpec> group);
+
 }  // namespace inspan

@@ -23,14 +23,14 @@ bool has_slow_link(const Topology& topology) {
            limiting_link(topology).bandwidth() < fast_device_link_rate;
 }
 
-// The smallest step from which halves pay, or 0. They go through host memory, so GPUs with a better way keep
-// that.
+// The smallest step from which halves pay, or 0. On ggml they cannot use the backend's own sum, so GPUs
+// that reach each other keep that.
 int64_t overlap_threshold(const Setting& setting, Layout& layout) {
     Plan& plan = layout.plan;
     const DeviceSpec& device = setting.topology.devices[0];
     const bool spans_hosts = setting.topology.devices[plan.tp() - 1].host != device.host;
-    if (plan.tp() == 1 || plan.form == ExpertForm::split || has_direct_way(device) ||
-        (device.is_cpu && !spans_hosts))
+    if (plan.tp() == 1 || plan.form == ExpertForm::split ||
+        (has_direct_way(device) && !layout.stages[0].sums_on_devices) || (device.is_cpu && !spans_hosts))
         return 0;
     int64_t threshold = 0;
     for (int64_t tokens = plan.capacity.batch_tokens; tokens >= 2; tokens /= 2) {

@@ -10,6 +10,21 @@ void add_product(Products& products, const Slice& slice) {
     products.weights_by_type[slice.type] += weights;
 }
 
+int cuda_kernels_of(const Op& op) {
+    const Value output = op.output.value;
+    switch (op.kind) {
+        case Op::Kind::normalize: return output == Value::normed || output == Value::up ? 1 : 0;
+        // Keys and values go with the queries, and the up weights with the gate's.
+        case Op::Kind::multiply:
+            return output == Value::key || output == Value::value || output == Value::up ? 0 : 1;
+        case Op::Kind::attend: return 3;
+        case Op::Kind::route:
+        case Op::Kind::multiply_heads:
+        case Op::Kind::experts: return 2;
+        default: return 0;
+    }
+}
+
 }  // namespace
 
 Work work_of(const ModelSpec& spec, const RankProgram& program, const Share& share) {
@@ -25,6 +40,7 @@ Work work_of(const ModelSpec& spec, const RankProgram& program, const Share& sha
         for (const Op& op : segment.ops) {
             RowWork& path = *path_of(op.output.rows);
             ++work.ops;
+            work.cuda_kernels += cuda_kernels_of(op);
             path.values += static_cast<double>(op.output.width);
             if (op.kind == Op::Kind::multiply || op.kind == Op::Kind::multiply_heads)
                 add_product(op.output.rows == Rows::gathered ? work.gathered : path.dense,

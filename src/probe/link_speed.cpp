@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "comm/endpoint.h"
-#include "exec/gpu_memory.h"
 #include "probe/timing.h"
 
 namespace inspan {
@@ -31,25 +30,35 @@ void check_pattern(std::span<const float> values, size_t seed, const std::string
     }
 }
 
-Link measure_gpu_link(ggml_backend_t backend, double budget_s) {
-    TensorBuffer memory(1);
-    ggml_tensor* tensor = ggml_new_tensor_1d(memory.context.get(), GGML_TYPE_F32, sizes.back() / 4);
-    memory.allocate(backend, "the probe");
-    const ggml_backend_buffer_ptr pinned = allocate_pinned(backend, sizes.back());
+Link measure_gpu_link(GpuJobs& gpu, const std::string& name, double budget_s) {
+    const std::span<float> pinned = gpu.pinned(sizes.back());
     Link link{.name = "its link to the host", .measured = true};
     for (const Bytes size : sizes) {
-        const std::span values(static_cast<float*>(ggml_backend_buffer_get_base(pinned.get())), size / 4);
+        const std::span<float> values = pinned.first(size / 4);
         fill_pattern(values, size);
-        add_point(link.down, size, time_of(budget_s, [&] {
-                      ggml_backend_tensor_set_async(backend, tensor, values.data(), 0, size);
-                      ggml_backend_synchronize(backend);
-                  }));
+        add_point(link.down, size, time_of(budget_s, [&] { gpu.upload(size); }));
         std::ranges::fill(values, -1.0F);
-        add_point(link.up, size, time_of(budget_s, [&] {
-                      ggml_backend_tensor_get_async(backend, tensor, values.data(), 0, size);
-                      ggml_backend_synchronize(backend);
-                  }));
-        check_pattern(values, size, ggml_backend_name(backend));
+        add_point(link.up, size, time_of(budget_s, [&] { gpu.download(size); }));
+        check_pattern(values, size, name);
+    }
+    return link;
+}
+
+// The first device still holds the last pattern.
+Link measure_peer_link(GpuJobs& from, GpuJobs& to, double budget_s) {
+    const std::span<float> arrived = to.pinned(sizes.back());
+    std::ranges::fill(arrived, -1.0F);
+    to.upload(sizes.back());
+    Link link{.name = "peer-to-peer", .measured = true, .peer_to_peer = true};
+    for (const Bytes size : sizes) {
+        const GpuJobs::Job copy = from.copy_to(to, size);
+        if (!copy) return {};
+        add_point(link.up, size, time_of(budget_s, copy));
+    }
+    link.down = link.up;
+    to.download(sizes.back());
+    for (size_t i = 0; i < arrived.size(); ++i) {
+        if (arrived[i] != pattern(i, sizes.back())) return {};
     }
     return link;
 }

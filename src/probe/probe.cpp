@@ -6,6 +6,38 @@
 #include "probe/location.h"
 
 namespace inspan {
+namespace {
+
+std::unique_ptr<GpuJobs> jobs_of(const Device& device, const std::string& backend) {
+    return backend == backends::cuda ? cuda_jobs(device) : ggml_jobs(device);
+}
+
+void take_speeds(DeviceSpec& spec, const DeviceSpec& source) {
+    spec.backend = source.backend;
+    spec.measured = source.measured;
+    spec.passed_over = source.passed_over;
+}
+
+void time_backends(const Device& device, DeviceSpec& spec) {
+    spec.measured = measure_gpu(*jobs_of(device, device.backend), device.free_bytes);
+    if (!device.may_use_ggml) return;
+    spec.passed_over = measure_gpu(*ggml_jobs(device), device.free_bytes);
+    if (usual_request_s(spec.measured, device.backend) <= usual_request_s(spec.passed_over, backends::ggml))
+        return;
+    spec.backend = backends::ggml;
+    std::swap(spec.measured, spec.passed_over);
+}
+
+// The next other card that has our kernels, in a ring.
+const Device* peer_of(std::span<const Device> devices, size_t own) {
+    for (size_t step = 1; step < devices.size(); ++step) {
+        const Device& other = devices[(own + step) % devices.size()];
+        if (other.backend == backends::cuda && other.name != devices[own].name) return &other;
+    }
+    return nullptr;
+}
+
+}  // namespace
 
 Topology unmeasured_host(std::span<const Device> devices) {
     const Curve nominal = Curve::line(1e-6, 1e10);
@@ -20,12 +52,13 @@ Topology unmeasured_host(std::span<const Device> devices) {
              .bandwidth = 1e11,
              .flops = 1e12,
              .half_flops = 1e12,
+             .backend = device.backend,
              .link = {"an unmeasured link", nominal, nominal}});
     }
     return topology;
 }
 
-Topology probe_host(std::span<const Device> devices, std::vector<MeasuredSpeed> known) {
+Topology probe_host(std::span<const Device> devices, std::vector<DeviceSpec> known) {
     const bool fresh = known.empty();
     const double link_budget_s = fresh ? 0.03 : 0.003;
     std::vector<Device> cpus;
@@ -38,25 +71,25 @@ Topology probe_host(std::span<const Device> devices, std::vector<MeasuredSpeed> 
     Topology topology = unmeasured_host(devices);
     for (size_t i = 0, cpu = 0; i < devices.size(); ++i) {
         DeviceSpec& spec = topology.devices[i];
+        if (!fresh) take_speeds(spec, known[i]);
         if (devices[i].is_cpu()) {
-            spec.measured = cpu_speeds[cpu];
+            if (fresh) spec.measured = cpu_speeds[cpu];
             spec.link = cpu_links[cpu++];
             if (fresh) spec.location = locator->of_processors(devices[i].processors);
         } else {
-            const ggml_backend_ptr backend = open_gpu(devices[i]);
             // Cards of one model are timed once, which keeps a host with eight of them within seconds.
-            const auto twin = std::ranges::find(topology.devices, spec.model, &DeviceSpec::model);
-            if (fresh)
-                spec.measured =
-                    twin->is_measured() ? twin->measured : measure_gpu(backend.get(), devices[i].free_bytes);
-            spec.link = measure_gpu_link(backend.get(), link_budget_s);
+            const auto twin = std::ranges::find_if(devices, [&](const Device& other) {
+                return other.description == devices[i].description && other.backend == devices[i].backend;
+            });
+            const DeviceSpec& timed = topology.devices[twin - devices.begin()];
+            if (fresh) timed.is_measured() ? take_speeds(spec, timed) : time_backends(devices[i], spec);
+            const std::unique_ptr<GpuJobs> jobs = jobs_of(devices[i], spec.backend);
+            spec.link = measure_gpu_link(*jobs, spec.name, link_budget_s);
+            if (const Device* peer = spec.backend == backends::cuda ? peer_of(devices, i) : nullptr)
+                spec.fabric = measure_peer_link(*jobs, *cuda_jobs(*peer), link_budget_s);
             // Right after the copies, because an idle GPU drops its link to the first generation.
-            ggml_backend_dev_props properties{};
-            ggml_backend_dev_get_props(ggml_backend_get_device(backend.get()), &properties);
-            if (fresh && properties.device_id != nullptr)
-                spec.location = locator->of_gpu(properties.device_id);
+            if (fresh && !devices[i].id.empty()) spec.location = locator->of_gpu(devices[i].id);
         }
-        if (!fresh) spec.measured = std::move(known[i]);
         spec.bandwidth = spec.flops = spec.half_flops = 0;
     }
     return topology;

@@ -8,9 +8,10 @@
 
 namespace inspan {
 
-// With `known` speeds from an earlier probe, one for each device, only the links are measured, and
-// briefly. Throws if a link delivers other bytes than it was given.
-Topology probe_host(std::span<const Device> devices, std::vector<MeasuredSpeed> known = {});
+// Where a GPU has two backends, it times both and takes the faster. With the devices as they are `known` from
+// an earlier probe, only the links are measured, and briefly. Throws if a link delivers other bytes than it
+// was given.
+Topology probe_host(std::span<const Device> devices, std::vector<DeviceSpec> known = {});
 
 // The devices' memory alone, for when the split is given and no speed matters.
 Topology unmeasured_host(std::span<const Device> devices);

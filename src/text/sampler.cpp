@@ -20,10 +20,6 @@ bool ranks_higher(const TokenLogit& a, const TokenLogit& b) {
     return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
 }
 
-bool is_unfiltered(const Rule& rule) {
-    return rule.temperature > 0 && rule.top_k == 0 && rule.top_p >= 1 && rule.min_p <= 0;
-}
-
 // How many of the highest logits can be chosen; 0 for all.
 int64_t kept_count(const Rule& rule) {
     return rule.temperature == 0 ? 1 : rule.top_k;
@@ -83,11 +79,7 @@ std::vector<TokenLogit> highest(std::span<const float> logits, Token first_token
 
 std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> logits, Token first_token,
                                       const Pieces& pieces) {
-    for (const float logit : logits) {
-        if (!std::isfinite(logit))
-            throw failure(
-                "the model produced a logit of {}: its file is damaged, or a device computed wrongly", logit);
-    }
+    for (const float logit : logits) check_logit(logit);
     std::vector<float> adjusted;
     if (!draw.adjustments.empty()) {
         adjusted.assign(logits.begin(), logits.end());
@@ -99,7 +91,7 @@ std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> l
         logit = (logit > 0 ? logit / penalty : logit * penalty) + offset;
     }
     const auto allowed = [&](Token token) { return is_allowed(draw.rule, token, pieces); };
-    if (!is_unfiltered(draw.rule)) return highest(logits, first_token, kept_count(draw.rule), allowed);
+    if (!draw.is_unfiltered()) return highest(logits, first_token, kept_count(draw.rule), allowed);
     Race race(draw.rule);
     for (size_t i = 0; i < logits.size(); ++i)
         race.enter({static_cast<Token>(first_token + i), logits[i]}, allowed);
@@ -120,9 +112,30 @@ std::vector<TokenLogit> logprobs_of(std::span<const float> logits, Token chosen,
 
 }  // namespace
 
+void check_logit(float logit) {
+    if (std::isfinite(logit)) return;
+    throw failure("the model produced a logit of {}: its file is damaged, or a device computed wrongly",
+                  logit);
+}
+
+bool Draw::is_unfiltered() const {
+    return rule.temperature > 0 && rule.top_k == 0 && rule.top_p >= 1 && rule.min_p <= 0;
+}
+
+std::vector<Draw::Adjustment> Draw::joined_adjustments(Range tokens) const {
+    std::vector<Adjustment> joined;
+    std::map<Token, size_t> places;
+    for (const Adjustment& each : adjustments) {
+        if (each.token < tokens.begin || each.token >= tokens.end) continue;
+        const auto [entry, is_new] = places.try_emplace(each.token, joined.size());
+        is_new ? joined.push_back(each) : void(joined[entry->second].offset += each.offset);
+    }
+    return joined;
+}
+
 int64_t Draw::shortlist_size() const {
     if (rule.return_logits || rule.logprobs >= 0) return 0;
-    return is_unfiltered(rule) ? 1 : kept_count(rule);
+    return is_unfiltered() ? 1 : kept_count(rule);
 }
 
 std::vector<TokenLogit> Draw::shortlist(std::span<const float> logits, Token first_token,

@@ -14,6 +14,7 @@
 
 #include "base/batch.h"
 #include "base/json.h"
+#include "base/range.h"
 #include "text/json_prefix.h"
 
 namespace inspan {
@@ -71,7 +72,12 @@ struct Draw {
     };
 
     Rule rule;
-    std::vector<Adjustment> adjustments;
+    std::vector<Adjustment> adjustments;  // a token's penalty comes before its offsets
+
+    // Whether any token can be drawn, so that the best with its noise is the only candidate.
+    bool is_unfiltered() const;
+    // One for each token of that part of the vocabulary that has any.
+    std::vector<Adjustment> joined_adjustments(Range tokens) const;
 
     // How many candidates a part of the vocabulary must offer; 0 if the draw needs the whole row.
     int64_t shortlist_size() const;
@@ -84,6 +90,9 @@ struct Draw {
     // From a whole row. It gives the same token.
     Choice choose(std::span<const float> logits, const Pieces& pieces) const;
 };
+
+// Throws if it is not finite.
+void check_logit(float logit);
 
 // Follows one answer, and describes the draw of its next token.
 class Sampler {

@@ -156,6 +156,8 @@ void HardwareCatalog::set_figures(const Fields& table, DeviceSpec& device) {
     device.half_flops = table.number("half_tflops", device.half_flops / 1e12) * 1e12;
     device.fp8_flops = table.number("fp8_tflops", device.fp8_flops / 1e12) * 1e12;
     device.family = name_key(table.text("family", device.family));
+    constexpr std::array from_turing_on{"turing", "ampere", "a100", "ada", "hopper", "blackwell", "b200"};
+    device.backend = std::ranges::count(from_turing_on, device.family) > 0 ? backends::cuda : backends::ggml;
     device.has_hbm = table.flag("hbm", device.has_hbm);
 }
 

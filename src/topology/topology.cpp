@@ -99,24 +99,28 @@ MeasuredSpeed read_speed(const Fields& fields) {
 }
 
 DeviceSpec read_device(const Fields& fields) {
-    return {.name = fields.text("name"),
-            .model = fields.text("model"),
-            .host = read_count(fields, "host"),
-            .is_cpu = fields.flag("is_cpu"),
-            .memory = fields.integer("memory"),
-            .is_free_memory = fields.flag("is_free_memory"),
-            .family = fields.text("family", ""),
-            .has_hbm = fields.flag("has_hbm"),
-            .bandwidth = fields.number("bandwidth"),
-            .flops = fields.number("flops"),
-            .half_flops = fields.number("half_flops"),
-            .fp8_flops = fields.number("fp8_flops"),
-            .measured = read_speed(fields.object("measured")),
-            .location = fields.text("location", ""),
-            .link = read_link(fields.object("link")),
-            .uplink = fields.text("uplink", ""),
-            .fabric = read_link(fields.object("fabric")),
-            .island = read_count(fields, "island")};
+    DeviceSpec device{.name = fields.text("name"),
+                      .model = fields.text("model"),
+                      .host = read_count(fields, "host"),
+                      .is_cpu = fields.flag("is_cpu"),
+                      .memory = fields.integer("memory"),
+                      .is_free_memory = fields.flag("is_free_memory"),
+                      .family = fields.text("family", ""),
+                      .has_hbm = fields.flag("has_hbm"),
+                      .bandwidth = fields.number("bandwidth"),
+                      .flops = fields.number("flops"),
+                      .half_flops = fields.number("half_flops"),
+                      .fp8_flops = fields.number("fp8_flops"),
+                      .measured = read_speed(fields.object("measured")),
+                      .location = fields.text("location", ""),
+                      .link = read_link(fields.object("link")),
+                      .uplink = fields.text("uplink", ""),
+                      .fabric = read_link(fields.object("fabric")),
+                      .island = read_count(fields, "island")};
+    // The first release wrote neither, and had no kernels of its own for GPUs.
+    device.backend = fields.text("backend", device.is_cpu ? backends::cpu : backends::ggml);
+    if (fields.has("passed_over")) device.passed_over = read_speed(fields.object("passed_over"));
+    return device;
 }
 
 }  // namespace
@@ -148,6 +152,9 @@ void validate(const Topology& topology, std::string_view origin) {
         };
         if (&device != topology.devices.data() && device.host == host + 1) ++host;
         require(device.host == host, "a host number out of order");
+        require(device.is_cpu ? device.backend == backends::cpu
+                              : device.backend == backends::cuda || device.backend == backends::ggml,
+                "a backend that cannot run it");
         require(device.memory > 0, "no memory");
         require(device.memory <= most_memory, "more memory than the limit of 64 TiB");
         require(has_sound_speeds(device), "speeds that are not positive, or are absurd");

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/backends.h"
 #include "base/json.h"
 
 namespace inspan {
@@ -72,14 +73,17 @@ struct DeviceSpec {
     double half_flops = 0;  // summed in 16 bits, or with 8-bit integers
     double fp8_flops = 0;   // 0 if the device has none
 
+    std::string backend = backends::ggml;  // that inspan would run it with
     MeasuredSpeed measured;
-    std::string location;  // PCIe path, NUMA node and NVLinks, in words
+    MeasuredSpeed passed_over;  // of the slower backend, if a probe timed two
+    std::string location;       // PCIe path, NUMA node and NVLinks, in words
 
     Link link;           // to its host
     std::string uplink;  // the key in Topology::uplinks of a link that it shares on the way, if any
     Link fabric;         // to the devices of its host that have the same `island`
     int island = 0;
 
+    bool runs_our_cuda() const { return backend == backends::cuda; }
     bool is_measured() const { return !measured.read.points.empty(); }
 };
 
@@ -99,8 +103,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MeasuredSpeed::Product, single, batch)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MeasuredSpeed, read, products, attention, cache_read, values, op_s, step_s,
                                    crowd, crowded_read, crowded_compute)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceSpec, name, model, host, is_cpu, memory, is_free_memory, family,
-                                   has_hbm, bandwidth, flops, half_flops, fp8_flops, measured, location, link,
-                                   uplink, fabric, island)
+                                   has_hbm, bandwidth, flops, half_flops, fp8_flops, backend, measured,
+                                   passed_over, location, link, uplink, fabric, island)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Topology, devices, uplinks, network, adapters)
 
 // Throws unless every figure that the planner divides by is positive.

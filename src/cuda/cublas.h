@@ -1,0 +1,23 @@
+// cuBLAS's product of halves, for large batches. It is loaded at run time, and all else works without it.
+#pragma once
+
+#include <optional>
+
+#include "cuda/driver.h"
+
+namespace inspan::cuda {
+
+class Cublas {
+public:
+    // Empty if the library is missing, or cannot start on this driver.
+    static std::optional<Cublas> open(const Stream& stream, const Memory& workspace);
+
+    // output[i][j] = scale × inputs[i] · weights[j], summed in floats. Both have rows of `columns` halves.
+    void multiply(const uint16_t* weights, int weight_rows, const uint16_t* inputs, int input_rows,
+                  int columns, float scale, float* output, int output_stride) const;
+
+private:
+    Handle handle_;
+};
+
+}  // namespace inspan::cuda

@@ -1,0 +1,168 @@
+#include "cuda/gpu.h"
+
+#include "base/error.h"
+#include "base/range.h"
+#include "base/strings.h"
+
+// The fat binary, which is empty in a build without nvcc.
+extern "C" const unsigned char inspan_kernels_start[], inspan_kernels_end[];
+
+namespace inspan::cuda {
+namespace {
+
+constexpr int default_shared_bytes = 48 * 1024;
+constexpr std::array kernel_names{
+    "prepare",        "add_bias",  "multiply_1",   "multiply_2", "multiply_4",     "multiply_8",
+    "multiply_batch", "widen",     "store_heads",  "attend",     "merge_splits",   "route",
+    "group_visits",   "send_rows", "collect_rows", "add_norm",   "find_candidates"};
+
+std::string kernels_path() {
+    return environment("INSPAN_CUDA_KERNELS");
+}
+
+Grid grid_of_quads(int64_t rows, int64_t width) {
+    return {rows, divide_up(width, 4 * row_threads)};
+}
+
+int threads_for(int64_t values, int most) {
+    return static_cast<int>(std::min<int64_t>(round_up(values, warp_lanes), most));
+}
+
+Grid grid_of_exchange(const Exchange& exchange, int64_t rows) {
+    return {exchange.sequence != nullptr ? std::clamp<int64_t>(rows, 1, most_waiting_blocks) : rows};
+}
+
+}  // namespace
+
+bool has_kernels() {
+    return +inspan_kernels_start != +inspan_kernels_end || !kernels_path().empty();
+}
+
+Gpu::Gpu(GpuInfo info)
+    : info_(std::move(info)),
+      context_(info_.ordinal),
+      module_(kernels_path().empty() ? Module(inspan_kernels_start) : Module(kernels_path())) {
+    for (const std::string_view name : kernel_names)
+        kernels_[name] = module_.kernel(name.data(), name == "attend" ? info_.shared_bytes : 0);
+}
+
+template <class Parameters>
+void Gpu::launch(std::string_view kernel, Parameters parameters, Grid grid, int threads,
+                 int shared_bytes) const {
+    if (grid.x * grid.y * grid.z == 0) return;
+#if __has_builtin(__builtin_clear_padding)
+    // The emulator finds pointers by their values.
+    __builtin_clear_padding(&parameters);
+#endif
+    stream_.launch(kernels_.at(kernel), grid, threads, shared_bytes, &parameters);
+}
+
+void Gpu::prepare(const Prepare& parameters, int64_t rows) const {
+    launch("prepare", parameters, grid_of_quads(rows * parameters.rows_per_token, parameters.output.stride),
+           row_threads);
+}
+
+void Gpu::add_bias(const AddBias& parameters, int64_t rows) const {
+    launch("add_bias", parameters, grid_of_quads(rows, parameters.width), row_threads);
+}
+
+void Gpu::multiply(const Product& parameters, int64_t rows, int64_t heads) const {
+    constexpr int threads = product_warps * warp_lanes;
+    int64_t panels = parameters.gated.stride / panel_rows;
+    if (panels == 0) {
+        for (const Matrix& matrix : parameters.matrices) panels += divide_up(matrix.rows, panel_rows);
+    }
+    const Routes& routes = parameters.routes;
+    if (rows > most_vector_rows) {
+        const int64_t jobs = parameters.jobs != nullptr
+                                 ? most_jobs(rows * routes.active, routes.held.end - routes.held.begin)
+                                 : divide_up(rows, batch_rows);
+        return launch("multiply_batch", parameters, {jobs, panels, heads}, threads, batch_shared_bytes);
+    }
+    if (rows == 0) return;
+    // Tokens rarely share an expert, so each visit is a product of its own.
+    const bool by_visits = routes.table != nullptr;
+    const int order = by_visits ? 0 : std::bit_width(static_cast<uint64_t>(rows - 1));
+    launch(std::array{"multiply_1", "multiply_2", "multiply_4", "multiply_8"}[order], parameters,
+           {by_visits ? rows * routes.active : 1, panels, heads}, threads, (4 * threads) << order);
+}
+
+void Gpu::widen(const Widen& parameters, int64_t panels) const {
+    launch("widen", parameters, {panels, divide_up(parameters.stride, 256 * product_warps)},
+           product_warps * warp_lanes);
+}
+
+void Gpu::store_heads(const StoreHeads& parameters, int64_t rows) const {
+    const int heads = parameters.queries.count + parameters.keys.count + parameters.values.count;
+    launch("store_heads", parameters, {rows, divide_up(heads, row_threads / warp_lanes)}, row_threads);
+}
+
+// Two blocks on a multiprocessor hide each other's loads. A latent head is too large for that.
+void Gpu::attend(Attention parameters, const AttentionShape& shape) const {
+    const int room = parameters.cache.head_size > 256 ? info_.shared_bytes : default_shared_bytes;
+    const auto bytes = [&] {
+        return AttentionMemory(parameters.cache.head_size, parameters.tile_rows, parameters.tile_positions)
+            .end;
+    };
+    parameters.tile_positions = 64;
+    while (parameters.tile_positions > 16 && bytes() > room) parameters.tile_positions /= 2;
+    launch("attend", parameters, {shape.tiles, shape.kv_heads, shape.splits}, attention_warps * warp_lanes,
+           bytes());
+}
+
+void Gpu::merge_splits(const MergeSplits& parameters, int64_t rows) const {
+    launch("merge_splits", parameters,
+           grid_of_quads(rows * parameters.rows_per_token, parameters.output.stride), row_threads);
+}
+
+void Gpu::route(const Route& parameters, int64_t rows) const {
+    launch("route", parameters, {rows}, threads_for(parameters.experts, route_threads),
+           12 * parameters.experts);
+}
+
+void Gpu::group_visits(const GroupVisits& parameters) const {
+    launch("group_visits", parameters, {}, route_threads,
+           8 * (parameters.routes.held.end - parameters.routes.held.begin));
+}
+
+void Gpu::send_rows(const SendRows& parameters, int64_t rows) const {
+    launch("send_rows", parameters, grid_of_exchange(parameters.exchange, rows),
+           threads_for(divide_up(parameters.width, 4), sum_threads));
+}
+
+void Gpu::collect_rows(const CollectRows& parameters, int64_t rows) const {
+    launch("collect_rows", parameters, grid_of_exchange(parameters.exchange, rows),
+           threads_for(divide_up(parameters.width, 4), sum_threads));
+}
+
+void Gpu::add_norm(const AddNorm& parameters, int64_t rows) const {
+    launch("add_norm", parameters, grid_of_exchange(parameters.exchange, rows),
+           threads_for(divide_up(parameters.width, 4), sum_threads), 4 * sum_threads / warp_lanes);
+}
+
+void Gpu::find_candidates(const FindCandidates& parameters, int64_t rows) const {
+    launch("find_candidates", parameters, {rows}, candidate_threads, candidate_shared_bytes);
+}
+
+int most_tile_rows(int64_t value_size) {
+    return 16 *
+           static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(most_value_size / value_size, 4)));
+}
+
+Activations lay_out_activations(const Memory& memory, Forms forms, int64_t rows, int64_t rows_per_token,
+                                int64_t columns) {
+    Activations result{.stride = static_cast<int>(round_up(columns, group_values))};
+    const int64_t values = rows * rows_per_token * result.stride;
+    if (rows > most_vector_rows) {
+        result.halves = memory.at<uint16_t>();
+        return result;
+    }
+    if (forms.float_weights) result.floats = memory.at<float>();
+    if (forms.quantised_weights) {
+        result.bytes = memory.at<int8_t>(4 * values);
+        result.scales = memory.at<GroupScale>(5 * values);
+    }
+    return result;
+}
+
+}  // namespace inspan::cuda

@@ -1,0 +1,17 @@
+// Runs two tiny models on a GPU and on the CPU. Between them they use every weight type, both kinds of cache
+// and of attention, and every kernel but those that need a second device.
+#pragma once
+
+#include "cuda/driver.h"
+
+namespace inspan::cuda {
+
+struct Verdict {
+    std::string problem;  // "" if our kernels can be used
+    Bytes free_bytes = 0;
+};
+
+// It leaves no context open.
+Verdict check_gpu(const GpuInfo& info);
+
+}  // namespace inspan::cuda

@@ -1,0 +1,242 @@
+// Attention on tensor cores, with a running softmax. The heads that share a KV head are rows of one tile, so
+// that decoding reads the cache once, and the positions are split among blocks, so that it fills the device.
+#pragma once
+
+#include "cuda_kernels/cache.cuh"
+
+namespace inspan::cuda {
+
+constexpr int attention_threads = attention_warps * warp_lanes;
+
+class AttentionBlock {
+public:
+    DEVICE AttentionBlock(const Attention& p, QueryTile tile)
+        : p_(p),
+          tile_(tile),
+          memory_(p.cache.head_size, p.tile_rows, p.tile_positions),
+          row_lanes_(attention_threads / p.tile_rows),
+          row_(own_thread() / row_lanes_),
+          position_(row_ < tile.count ? p.places[(tile.first + row_) / p.group].position : -1),
+          value_tiles_((p.value_size + 15) / 16) {}
+
+    DEVICE void run() {
+        const Place last = p_.places[(tile_.first + tile_.count - 1) / p_.group];
+        const int splits = static_cast<int>(gridDim.z);
+        const int share = padded(larger((last.position + splits) / splits, int{least_split_positions}), 64);
+        const int begin = static_cast<int>(blockIdx.z) * share;
+        const int end = smaller(begin + share, last.position + 1);
+        if (begin >= end) return store_log_sum();
+        stage_queries();
+        UNROLL
+        for (SumTile& sum : sums_) clear_tile(sum);
+        for (int first = begin; first < end; first += p_.tile_positions) {
+            stage(p_.cache.keys, last.first_page, first, end);
+            __syncthreads();
+            score();
+            __syncthreads();
+            if (p_.cache.values != nullptr) stage(p_.cache.values, last.first_page, first, end);
+            weigh(first);
+            __syncthreads();
+            add_values();
+            __syncthreads();
+        }
+        total_ = lane_sum(total_, row_lanes_);
+        set_factor(total_ == 0 ? 0 : 1 / total_);
+        store_log_sum();
+        __syncthreads();
+        store_results();
+    }
+
+private:
+    template <class Value>
+    DEVICE Value* shared(int offset) const {
+        return reinterpret_cast<Value*>(shared_memory<uint8_t>() + offset);
+    }
+
+    // Among all tokens' heads.
+    DEVICE int64_t head_of(int row) const {
+        const int query = tile_.first + row;
+        return (int64_t{query / p_.group} * gridDim.y + blockIdx.y) * p_.group + query % p_.group;
+    }
+
+    DEVICE void stage_queries() const {
+        const int size = padded(p_.cache.head_size, 16);
+        for (int column = 8 * (own_thread() % row_lanes_); column < size; column += 8 * row_lanes_) {
+            *reinterpret_cast<Chunk*>(shared<uint16_t>(0) + row_ * memory_.stride + column) =
+                row_ < tile_.count
+                    ? *reinterpret_cast<const Chunk*>(p_.queries + head_of(row_) * size + column)
+                    : Chunk{};
+        }
+    }
+
+    // Values take the place of the keys.
+    DEVICE void stage(uint8_t* pool, int first_page, int first, int end) const {
+        stage_cells(Plane(p_.cache, pool, first_page, first, static_cast<int>(blockIdx.y)),
+                    p_.cache.quantised != 0, first, p_.tile_positions, end, shared<uint16_t>(memory_.keys),
+                    memory_.stride);
+    }
+
+    // Where tiles are fewer than warps, each warp sums over a part of the head, and `weigh` adds those up.
+    DEVICE void score() const {
+        const int across = p_.tile_positions / 16;
+        const int tiles = p_.tile_rows / 16 * across;
+        const int stride = p_.tile_positions + 4;
+        for (int task = own_warp(); task < tiles * memory_.depth_parts; task += attention_warps) {
+            const int part = task / tiles;
+            const int row = task % tiles / across * 16;
+            const int cell = task % across * 16;
+            SumTile sum;
+            clear_tile(sum);
+            for (int depth = 16 * part; depth < p_.cache.head_size; depth += 16 * memory_.depth_parts) {
+                LeftTile queries;
+                TransposedRightTile keys;
+                load_tile(queries, shared<uint16_t>(0) + row * memory_.stride + depth, memory_.stride);
+                load_tile(keys, shared<uint16_t>(memory_.keys) + cell * memory_.stride + depth,
+                          memory_.stride);
+                add_product(sum, queries, keys);
+            }
+            store_tile(shared<float>(memory_.scores) + (part * p_.tile_rows + row) * stride + cell, stride,
+                       sum);
+        }
+    }
+
+    // Turns scores into weights relative to the highest so far, and leaves the factor that brings the earlier
+    // sums into line.
+    DEVICE void weigh(int first) {
+        const int stride = p_.tile_positions + 4;
+        float* scores = shared<float>(memory_.scores) + row_ * stride;
+        float highest = highest_;
+        for (int cell = own_thread() % row_lanes_; cell < p_.tile_positions; cell += row_lanes_) {
+            float score = 0;
+            for (int part = 0; part < memory_.depth_parts; ++part)
+                score += scores[part * p_.tile_rows * stride + cell];
+            scores[cell] = first + cell <= position_ ? p_.scale * score : -INFINITY;
+            highest = larger(highest, scores[cell]);
+        }
+        highest = lane_max(highest, row_lanes_);
+        const float factor = expf(highest_ - highest);
+        highest_ = highest;
+        total_ *= factor;
+        set_factor(factor);
+        uint16_t* weights = shared<uint16_t>(memory_.weights) + row_ * (p_.tile_positions + 8);
+        for (int cell = own_thread() % row_lanes_; cell < p_.tile_positions; cell += row_lanes_) {
+            weights[cell] = static_cast<uint16_t>(to_halves(expf(scores[cell] - highest), 0));
+            total_ += from_half(weights[cell]);
+        }
+    }
+
+    // No lane knows which rows of a tile it holds, so a row's factor fills a row of another tile.
+    DEVICE void set_factor(float factor) const {
+        for (int column = own_thread() % row_lanes_; column < 16; column += row_lanes_)
+            shared<float>(memory_.factors)[16 * row_ + column] = factor;
+    }
+
+    // Scales each of the warp's sums, and then calls use(sum, its first row, its first column).
+    template <class Use>
+    DEVICE void for_each_scaled_sum(const Use& use) {
+        UNROLL
+        for (int i = 0; i < sum_tiles_per_warp; ++i) {
+            const int task = own_warp() + i * attention_warps;
+            const int row = task / value_tiles_ * 16;
+            if (row >= tile_.count) break;
+            SumTile factors;
+            load_tile(factors, shared<float>(memory_.factors) + 16 * row, 16);
+            scale_tile(sums_[i], factors);
+            use(sums_[i], row, task % value_tiles_ * 16);
+        }
+    }
+
+    DEVICE void add_values() {
+        const int stride = p_.tile_positions + 8;
+        for_each_scaled_sum([&](SumTile& sum, int row, int column) {
+            for (int cell = 0; cell < p_.tile_positions; cell += 16) {
+                LeftTile weights;
+                RightTile values;
+                load_tile(weights, shared<uint16_t>(memory_.weights) + row * stride + cell, stride);
+                load_tile(values, shared<uint16_t>(memory_.keys) + cell * memory_.stride + column,
+                          memory_.stride);
+                add_product(sum, weights, values);
+            }
+        });
+    }
+
+    DEVICE void store_log_sum() const {
+        if (row_ < tile_.count && own_thread() % row_lanes_ == 0)
+            p_.log_sums[head_of(row_) * gridDim.z + blockIdx.z] = highest_ + logf(total_);
+    }
+
+    // Through the room of the scores, which has a tile for each warp.
+    DEVICE void store_results() {
+        float* staged = shared<float>(memory_.scores) + own_warp() * 256;
+        for_each_scaled_sum([&](SumTile& sum, int first_row, int first_column) {
+            store_tile(staged, 16, sum);
+            __syncwarp();
+            for (int index = 4 * own_lane(); index < 256 && first_row + index / 16 < tile_.count;
+                 index += 4 * warp_lanes) {
+                const int64_t result = head_of(first_row + index / 16) * gridDim.z + blockIdx.z;
+                store_quad(p_.results + result * p_.value_size, first_column + index % 16, p_.value_size,
+                           *reinterpret_cast<const Quad*>(staged + index));
+            }
+            __syncwarp();
+        });
+    }
+
+    const Attention& p_;
+    const QueryTile tile_;
+    const AttentionMemory memory_;
+    const int row_lanes_;  // share the softmax of a row
+    const int row_;
+    const int position_;
+    const int value_tiles_;
+    float highest_ = -1e30F;  // finite, so that a row that has seen nothing yet gives no NaN
+    float total_ = 0;
+    SumTile sums_[sum_tiles_per_warp];
+};
+
+KERNEL(attend, Attention, attention_threads, 2) {
+    const QueryTile tile = p.tiles[blockIdx.x];
+    if (tile.count > 0) AttentionBlock(p, tile).run();
+}
+
+// Up to four values of one head, from `column` on. A split that saw no position has left no result.
+DEVICE Quad merge_head(const MergeSplits& p, int64_t head, int column) {
+    const float* log_sums = p.log_sums + head * p.splits;
+    float highest = -INFINITY;
+    for (int split = 0; split < p.splits; ++split) highest = larger(highest, log_sums[split]);
+    Quad sum{};
+    float total = 0;
+    for (int split = 0; split < p.splits; ++split) {
+        if (log_sums[split] == -INFINITY) continue;
+        const float weight = expf(log_sums[split] - highest);
+        add_quad(sum, load_quad(p.results + (head * p.splits + split) * p.value_size, column, p.value_size),
+                 weight);
+        total += weight;
+    }
+    if (p.merged_log_sums != nullptr && column == 0) p.merged_log_sums[head] = highest + logf(total);
+    Quad merged{};
+    add_quad(merged, sum, 1 / total);
+    return merged;
+}
+
+KERNEL(merge_splits, MergeSplits, row_threads, 8) {
+    const int row = static_cast<int>(blockIdx.x);
+    const int token = row / p.rows_per_token;
+    if (token >= *p.rows) return;
+    const int64_t first_head =
+        int64_t{p.source_rows != nullptr ? p.source_rows[token] : token} * p.heads + row % p.rows_per_token;
+    const int width = p.heads / p.rows_per_token * p.value_size;
+    const int column = own_column() - p.lead;
+    Quad quad{};
+    if (column >= 0 && column < width && column % p.value_size + 4 <= p.value_size && p.value_size % 4 == 0) {
+        quad = merge_head(p, first_head + column / p.value_size, column % p.value_size);
+    } else {
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+            if (const int own = column + i; own >= 0 && own < width)
+                quad.values[i] = merge_head(p, first_head + own / p.value_size, own % p.value_size).values[0];
+        }
+    }
+    store_activations(p.output, row, own_column(), quad);
+}
+
+}  // namespace inspan::cuda

@@ -1,0 +1,146 @@
+// Writing heads into the KV pool, and reading its cells into shared memory.
+#pragma once
+
+#include "cuda_kernels/rows.cuh"
+
+namespace inspan::cuda {
+
+// The cells of one head in one page.
+struct Plane {
+    uint8_t* start;
+    int head_size;
+
+    DEVICE Plane(const Cache& cache, uint8_t* pool, int first_page, int position, int head)
+        : start(pool + cache.page_table[first_page + position / cache_page_cells] * cache.page_bytes),
+          head_size(cache.head_size) {
+        const int cell_bytes =
+            cache.quantised != 0 ? head_size + head_size / group_values * 2 : 2 * head_size;
+        start += head * cell_bytes * cache_page_cells;
+    }
+
+    DEVICE int index(int position, int column) const {
+        return position % cache_page_cells * head_size + column;
+    }
+    DEVICE uint16_t* halves(int index) const { return reinterpret_cast<uint16_t*>(start) + index; }
+    DEVICE uint8_t* bytes(int index) const { return start + index; }
+    DEVICE uint16_t* step(int index) const {
+        return reinterpret_cast<uint16_t*>(start + cache_page_cells * head_size) + index / group_values;
+    }
+};
+
+// One head's part, normalised. All lanes of a warp make it together.
+struct NormedPart {
+    const float* values;
+    const float* weight;
+    float scale = 1;
+
+    DEVICE NormedPart(const HeadPart& part, int64_t head, float epsilon)
+        : values(part.values + head * part.stride), weight(part.norm) {
+        if (weight == nullptr) return;
+        float squares = 0;
+        for (int i = own_lane(); i < part.size; i += warp_lanes) squares += values[i] * values[i];
+        scale = 1 / sqrtf(lane_sum(squares, warp_lanes) / static_cast<float>(part.size) + epsilon);
+    }
+
+    DEVICE float operator[](int i) const {
+        return weight != nullptr ? values[i] * scale * weight[i] : values[i];
+    }
+};
+
+// The angle is in fixed point, where whole turns drop out exactly. A float's would be 0.01 off at 128k.
+DEVICE float rotated_value(const StoreHeads& p, const NormedPart& part, int size, int index, int position) {
+    const int distance = p.adjacent_pairs != 0 ? 1 : size / 2;
+    const int pair = p.adjacent_pairs != 0 ? index / 2 : index % distance;
+    const bool is_first = index / distance % 2 == 0;
+    const auto phase = static_cast<int32_t>(p.frequencies[pair] * position >> 32);
+    float sine;
+    float cosine;
+    sine_and_cosine(static_cast<float>(phase) * 0x1p-31F, sine, cosine);
+    return p.magnitude *
+           (part[index] * cosine + (is_first ? -part[index + distance] : part[index - distance]) * sine);
+}
+
+// A warp takes one head.
+KERNEL(store_heads, StoreHeads, row_threads, 8) {
+    const int64_t token = blockIdx.x;
+    int head = static_cast<int>(blockIdx.y) * (row_threads / warp_lanes) + own_warp();
+    const int cached = head - p.queries.count;
+    if (token >= *p.rows || cached >= p.keys.count + p.values.count) return;
+    const bool is_value = cached >= p.keys.count;
+    const Heads& heads = cached < 0 ? p.queries : is_value ? p.values : p.keys;
+    if (cached >= 0) head = is_value ? cached - p.keys.count : cached;
+    const int64_t source = token * heads.count + head;
+    const NormedPart plain(heads.plain, source, p.epsilon);
+    const NormedPart rotated(heads.rotated, source, p.epsilon);
+    const Place place = p.places[token];
+    const Plane plane(p.cache, is_value ? p.cache.values : p.cache.keys, place.first_page, place.position,
+                      head);
+    const int size = p.cache.head_size;
+    const int stored_size = cached < 0 ? padded(size, 16) : size;
+    for (int i = own_lane(); i < stored_size; i += warp_lanes) {
+        const int turned = i - heads.plain.size;
+        const float value = turned < 0 ? plain[i]
+                            : i < size ? rotated_value(p, rotated, heads.rotated.size, turned, place.position)
+                                       : 0;
+        const int index = plane.index(place.position, i);
+        if (cached < 0 || p.cache.quantised == 0) {
+            *(cached < 0 ? p.query_output + source * stored_size + i : plane.halves(index)) =
+                static_cast<uint16_t>(to_halves(value, 0));
+            continue;
+        }
+        const float step = from_bits(lane_max(magnitude_bits(value), warp_lanes)) / 127;
+        *plane.bytes(index) = static_cast<uint8_t>(round_to_bytes({{value}}, step));
+        if (own_lane() == 0) *plane.step(index) = static_cast<uint16_t>(to_halves(step, 0));
+    }
+}
+
+// Eight values of a cell as halves, with zeros past the head's end.
+DEVICE Chunk load_cell_chunk(const Plane& plane, bool quantised, int position, int column) {
+    Chunk chunk{};
+    const int index = plane.index(position, column);
+    if (column >= plane.head_size) return chunk;
+    if (quantised) {
+        const WordPair bytes = *reinterpret_cast<const WordPair*>(plane.bytes(index));
+        const float step = from_half(*plane.step(index));
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+            chunk.words[i] = to_halves(step * signed_byte(bytes.words[i / 2], i % 2 * 2),
+                                       step * signed_byte(bytes.words[i / 2], i % 2 * 2 + 1));
+        }
+    } else if (plane.head_size % 8 == 0) {
+        chunk = *reinterpret_cast<const Chunk*>(plane.halves(index));
+    } else {
+        UNROLL
+        for (int i = 0; i < 8; ++i) {
+            if (column + i < plane.head_size)
+                chunk.words[i / 2] |= uint32_t{*plane.halves(index + i)} << i % 2 * 16;
+        }
+    }
+    return chunk;
+}
+
+// The block reads `count` cells of one page. Those from `end` on may hold anything, so they become zeros.
+DEVICE void stage_cells(const Plane& plane, bool quantised, int first, int count, int end, uint16_t* staged,
+                        int stride) {
+    constexpr int in_flight = 4;
+    const int chunks = padded(plane.head_size, 16) / 8;
+    for (int start = own_thread(); start < count * chunks; start += in_flight * block_threads()) {
+        Chunk loaded[in_flight];
+        int places[in_flight];
+        UNROLL
+        for (int i = 0; i < in_flight; ++i) {
+            const int cell = (start + i * block_threads()) / chunks;
+            const int column = 8 * (start + i * block_threads() - cell * chunks);
+            places[i] = cell < count ? cell * stride + column : -1;
+            loaded[i] = cell < count && first + cell < end
+                            ? load_cell_chunk(plane, quantised, first + cell, column)
+                            : Chunk{};
+        }
+        UNROLL
+        for (int i = 0; i < in_flight; ++i) {
+            if (places[i] >= 0) *reinterpret_cast<Chunk*>(staged + places[i]) = loaded[i];
+        }
+    }
+}
+
+}  // namespace inspan::cuda

@@ -1,0 +1,262 @@
+// Products of weights and activations. A block takes one panel, with a row for each lane, and its warps
+// divide the columns. They meet once, to add up what they have.
+#pragma once
+
+#include "cuda_kernels/weights.cuh"
+
+namespace inspan::cuda {
+
+// The expert that a visit goes to, counted from the first that is held, or −1.
+DEVICE int held_expert(const Routes& routes, int64_t token, int slot) {
+    const int expert = static_cast<int>(routes.table[token * 2 * routes.active + slot]);
+    return expert >= routes.held.begin && expert < routes.held.end ? expert - routes.held.begin : -1;
+}
+
+DEVICE Job own_job(const Product& p, int most_rows) {
+    const int index = static_cast<int>(blockIdx.x);
+    if (p.jobs != nullptr) return p.jobs[index];
+    if (p.routes.table == nullptr)
+        return {static_cast<int>(blockIdx.z), index * most_rows,
+                smaller(most_rows, *p.rows - index * most_rows)};
+    const int token = index / p.routes.active;
+    const int expert = token < *p.rows ? held_expert(p.routes, token, index % p.routes.active) : -1;
+    return {expert, index, expert >= 0 ? 1 : 0};
+}
+
+// Past the job's end this repeats the last row, so that loops need no test.
+DEVICE int output_row(const Product& p, const Job& job, int index) {
+    const int place = job.first + smaller(index, job.count - 1);
+    return p.visits != nullptr ? p.visits[place] : static_cast<int>(place * gridDim.z + blockIdx.z);
+}
+
+DEVICE int64_t input_start(const Product& p, const Job& job, int index) {
+    return int64_t{output_row(p, job, index) / p.visits_per_input} * p.input.stride;
+}
+
+DEVICE bool is_gated(const Product& p) {
+    return p.gated.stride > 0;
+}
+
+struct Panel {
+    int matrix;
+    int first_row;  // may lie outside the matrix, where a gated output has zeros
+};
+
+// In a gated product, half of the warps work on each matrix.
+DEVICE Panel own_panel(const Product& p) {
+    Panel panel{0, static_cast<int>(blockIdx.y) * panel_rows};
+    if (is_gated(p)) return {own_warp() / (product_warps / 2), panel.first_row - p.lead};
+    while (panel.first_row >= p.matrices[panel.matrix].rows)
+        panel.first_row -= padded(p.matrices[panel.matrix++].rows, panel_rows);
+    return panel;
+}
+
+template <class Use>
+DEVICE void for_each_own_group(const Product& p, const Job& job, const Panel& panel, Use& use) {
+    const Matrix& matrix = p.matrices[panel.matrix];
+    if (panel.first_row <= -panel_rows || panel.first_row >= matrix.rows) return;
+    const int parts = is_gated(p) ? product_warps / 2 : product_warps;
+    const int row = larger(0, smaller(panel.first_row + own_lane(), matrix.rows - 1));
+    for_each_group(matrix.type,
+                   {matrix.data + job.matrix * matrix.bytes, row, p.input.stride, own_warp() % parts, parts},
+                   use);
+}
+
+// Each warp has left its sums as [input row][weight row], `warp_stride` floats after the one before.
+DEVICE void finish_product(const Product& p, const Job& job, const Panel& panel, int warp_stride) {
+    constexpr int row_lanes = panel_rows / 4;
+    if (own_warp() * (warp_lanes / row_lanes) >= job.count) return;
+    const int index = own_thread() / row_lanes;
+    const int offset = 4 * (own_thread() % row_lanes);
+    const int row = panel.first_row + offset;
+    const float* sums = shared_memory<float>() + smaller(index, job.count - 1) * panel_rows + offset;
+    const float scale = p.input.halves != nullptr ? 1 / half_scale : 1;
+    const auto total = [&](const Matrix& matrix, int first_warp, int warps) {
+        Quad sum = matrix.bias != nullptr ? load_quad(matrix.bias, row, matrix.rows) : Quad{};
+        for (int warp = first_warp; warp < first_warp + warps; ++warp)
+            add_quad(sum, *reinterpret_cast<const Quad*>(sums + warp * warp_stride), scale);
+        return sum;
+    };
+    const int64_t target = output_row(p, job, index);
+    if (!is_gated(p)) {
+        const Matrix& matrix = p.matrices[panel.matrix];
+        if (index < job.count)
+            store_quad(matrix.output + target * matrix.rows, row, matrix.rows,
+                       total(matrix, 0, product_warps));
+        return;
+    }
+    Quad gate = total(p.matrices[0], 0, product_warps / 2);
+    apply_gate(gate, total(p.matrices[1], product_warps / 2, product_warps / 2));
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+        if (row + i < 0 || row + i >= p.matrices[0].rows) gate.values[i] = 0;
+    }
+    store_activations(p.gated, target, row + p.lead, gate, index < job.count);
+}
+
+template <int count>
+struct VectorSums {
+    const Activations& input;
+    int starts[count];  // a step of so few rows is small
+    float sums[count];
+
+    template <class Type>
+    DEVICE void operator()(const Type& block, int index, int column) {
+        if constexpr (Type::is_float) {
+            UNROLL
+            for (int i = 0; i < count; ++i) add_floats(block, input.floats + starts[i] + column, sums[i]);
+        } else {
+            const Group group = block.group(index);
+            UNROLL
+            for (int i = 0; i < count; ++i) add_bytes<Type>(group, starts[i] + column, sums[i]);
+        }
+    }
+
+    template <class Type>
+    DEVICE void add_floats(const Type& block, const float* values, float& sum) const {
+        UNROLL
+        for (int i = 0; i < group_values; i += 4) {
+            const Quad quad = *reinterpret_cast<const Quad*>(values + i);
+            sum += (block.value(i) * quad.values[0] + block.value(i + 1) * quad.values[1]) +
+                   (block.value(i + 2) * quad.values[2] + block.value(i + 3) * quad.values[3]);
+        }
+    }
+
+    template <class Type>
+    DEVICE void add_bytes(const Group& group, uint32_t start, float& sum) const {
+        int dots[2] = {};
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const Chunk bytes = reinterpret_cast<const Chunk*>(input.bytes + start)[half];
+            int& dot = dots[Type::halves_differ ? half : 0];
+            UNROLL
+            for (int i = 0; i < 4; ++i) dot = dot_bytes(group.words[4 * half + i], bytes.words[i], dot);
+        }
+        const GroupScale scale = input.scales[start / group_values];
+        UNROLL
+        for (int half = 0; half < (Type::halves_differ ? 2 : 1); ++half) {
+            sum += group.scales[half] * scale.step * static_cast<float>(dots[half]);
+            if (Type::has_offsets)
+                sum -= group.offsets[half] * (Type::halves_differ ? scale.half_sums[half] : scale.sum);
+        }
+    }
+};
+
+template <int count>
+DEVICE void multiply_vectors(const Product& p) {
+    const Job job = own_job(p, count);
+    if (job.count <= 0) return;
+    const Panel panel = own_panel(p);
+    VectorSums<count> own{p.input, {}, {}};
+    UNROLL
+    for (int i = 0; i < count; ++i) own.starts[i] = static_cast<int>(input_start(p, job, i));
+    for_each_own_group(p, job, panel, own);
+    UNROLL
+    for (int i = 0; i < count; ++i)
+        shared_memory<float>()[(own_warp() * count + i) * panel_rows + own_lane()] = own.sums[i];
+    __syncthreads();
+    finish_product(p, job, panel, count * panel_rows);
+}
+
+constexpr int product_threads = product_warps * warp_lanes;
+
+KERNEL(multiply_1, Product, product_threads, 2) {
+    multiply_vectors<1>(p);
+}
+
+KERNEL(multiply_2, Product, product_threads, 2) {
+    multiply_vectors<2>(p);
+}
+
+KERNEL(multiply_4, Product, product_threads, 2) {
+    multiply_vectors<4>(p);
+}
+
+KERNEL(multiply_8, Product, product_threads, 2) {
+    multiply_vectors<most_vector_rows>(p);
+}
+
+// A warp puts a group of weights, and the activations that it meets, into shared memory of its own.
+struct BatchSums {
+    uint16_t* weights;
+    uint16_t* inputs;
+    const uint16_t* sources[batch_rows / 8];  // four lanes fetch each row
+    bool has_second_tile;
+    SumTile sums[batch_rows / 16][panel_rows / 16];
+
+    template <class Type>
+    DEVICE void operator()(const Type& block, int index, int column) {
+        UNROLL
+        for (int i = 0; i < batch_rows / 8; ++i) {
+            if (i >= 2 && !has_second_tile) break;
+            reinterpret_cast<Chunk*>(inputs + (8 * i + own_lane() / 4) * staged_stride)[own_lane() % 4] =
+                reinterpret_cast<const Chunk*>(sources[i] + column)[own_lane() % 4];
+        }
+        widen_group(block, index, weights + own_lane() * staged_stride);
+        __syncwarp();
+        multiply();
+        __syncwarp();
+    }
+
+    DEVICE void multiply() {
+        UNROLL
+        for (int depth = 0; depth < group_values; depth += 16) {
+            TransposedRightTile right[panel_rows / 16];
+            UNROLL
+            for (int j = 0; j < panel_rows / 16; ++j)
+                load_tile(right[j], weights + 16 * j * staged_stride + depth, staged_stride);
+            UNROLL
+            for (int i = 0; i < batch_rows / 16; ++i) {
+                if (i > 0 && !has_second_tile) break;
+                LeftTile left;
+                load_tile(left, inputs + 16 * i * staged_stride + depth, staged_stride);
+                UNROLL
+                for (int j = 0; j < panel_rows / 16; ++j) add_product(sums[i][j], left, right[j]);
+            }
+        }
+    }
+};
+
+KERNEL(multiply_batch, Product, product_threads, 1) {
+    constexpr int warp_bytes = batch_shared_bytes / product_warps;
+    const Job job = own_job(p, batch_rows);
+    if (job.count <= 0) return;
+    const Panel panel = own_panel(p);
+    BatchSums own;
+    own.weights = shared_memory<uint16_t>() + own_warp() * warp_bytes / 2;
+    own.inputs = own.weights + panel_rows * staged_stride;
+    own.has_second_tile = job.count > 16;
+    UNROLL
+    for (int i = 0; i < batch_rows / 8; ++i) {
+        own.sources[i] = p.input.halves + input_start(p, job, 8 * i + own_lane() / 4);
+        clear_tile(own.sums[i / 2][i % 2]);
+    }
+    for_each_own_group(p, job, panel, own);
+    UNROLL
+    for (int i = 0; i < batch_rows / 8; ++i) {
+        store_tile(reinterpret_cast<float*>(own.weights) + 16 * (i / 2 * panel_rows + i % 2), panel_rows,
+                   own.sums[i / 2][i % 2]);
+    }
+    __syncthreads();
+    finish_product(p, job, panel, warp_bytes / 4);
+}
+
+struct WideRow {
+    uint16_t* output;
+
+    template <class Type>
+    DEVICE void operator()(const Type& block, int index, int column) {
+        widen_group(block, index, output + column);
+    }
+};
+
+KERNEL(widen, Widen, product_threads, 2) {
+    const int row = static_cast<int>(blockIdx.x) * panel_rows + own_lane();
+    WideRow own{p.output + int64_t{row} * p.stride};
+    for_each_group(p.type,
+                   {p.data, row, p.stride, static_cast<int>(blockIdx.y) * product_warps + own_warp(),
+                    static_cast<int>(gridDim.y) * product_warps},
+                   own);
+}
+
+}  // namespace inspan::cuda
