@@ -78,6 +78,22 @@ def browser():
 
 
 @pytest.fixture(scope="session")
+def emulator():
+    """Variables that give inspan two emulated CUDA devices, as `./dev emulate` does.
+
+    Add to them with `|`: tests/emulator/settings.cpp has the names. With `two_gpus`, these come second.
+    """
+    folder = Path(__file__).parent.parent.resolve() / "build/emulator"
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])),
+        "INSPAN_CUDA_KERNELS": str(folder / "kernels.so"),
+        "INSPAN_EMULATOR_GPUS": "2",
+        # The emulator stops at the first that it lacks.
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(16))),
+    }
+
+
+@pytest.fixture(scope="session")
 def two_gpus():
     """Variables that give inspan two software GPUs, and no real ones."""
     drivers = Path(__file__).parent.parent / ".env/build/share/vulkan/icd.d"

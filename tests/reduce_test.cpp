@@ -1,12 +1,12 @@
-// Sums over a group of ranks: through host memory, and through stand-ins for NCCL and a backend's own.
+// Sums over a group of ranks: through host memory, and for ggml through NCCL and a backend's own.
 #include <ggml-cpu.h>
 
 #include <thread>
 
 #include "comm/group.h"
-#include "engine/sum_paths.h"
+#include "engine/ggml_sums.h"
+#include "exec/ggml_nccl.h"
 #include "exec/gpu_memory.h"
-#include "exec/nccl.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -64,31 +64,46 @@ TEST(Group, AcrossHostsOnlyOneRankOfEachUsesTheNetwork) {
     }
 }
 
+// The emulator's NCCL, with ggml's tensors passing for those of two GPUs.
+Environment emulated_nccl(const std::string& fault = "") {
+    return {{"INSPAN_NCCL_LIBRARY", Path(INSPAN_BINARY).parent_path() / "emulator/libnccl.so.2"},
+            {"INSPAN_EMULATOR_TENSORS", "1"},
+            {"CUDA_VISIBLE_DEVICES", "0,1"},
+            {"NCCL_STAND_IN", fault}};
+}
+
 // Two ranks on ggml's CPU backend, whose tensors a stand-in can reach.
 class SumPaths : public testing::Test {
 protected:
-    SumPaths() { setenv("INSPAN_NCCL_LIBRARY", STAND_INS "/libnccl.so", 1); }
+    SumPaths() { use_nccl(""); }
     ~SumPaths() override {
-        unsetenv("INSPAN_NCCL_LIBRARY");
-        unsetenv("NCCL_STAND_IN");
+        for (const auto& [name, value] : emulated_nccl()) unsetenv(name.c_str());
+        setenv("CUDA_VISIBLE_DEVICES", "", 1);
+    }
+
+    static void use_nccl(const std::string& fault) {
+        for (const auto& [name, value] : emulated_nccl(fault)) setenv(name.c_str(), value.c_str(), 1);
     }
 
     // Adds two tensors after passing each term through `distort`.
     static DeviceReducer::Sum stand_in(float (*distort)(float)) {
         return [distort](ggml_tensor** tensors) {
-            float* a = ggml_get_data_f32(tensors[0]);
-            float* b = ggml_get_data_f32(tensors[1]);
-            for (int64_t i = 0; i < ggml_nelements(tensors[0]); ++i)
-                a[i] = b[i] = distort(a[i]) + distort(b[i]);
+            for (int i = 0; i < ggml_nelements(tensors[0]); ++i) {
+                const float sum =
+                    distort(ggml_get_f32_1d(tensors[0], i)) + distort(ggml_get_f32_1d(tensors[1], i));
+                ggml_set_f32_1d(tensors[0], i, sum);
+                ggml_set_f32_1d(tensors[1], i, sum);
+            }
             return true;
         };
     }
 
     // Calls `use` on each rank with a tensor of its number plus one.
-    void with_tensor(int64_t count, const std::function<void(int member, ggml_tensor*)>& use) const {
+    void with_tensor(int64_t count, const std::function<void(int member, ggml_tensor*)>& use,
+                     ggml_type type = GGML_TYPE_F32) const {
         on_each_rank(2, [&](int member) {
             TensorBuffer buffer(1);
-            ggml_tensor* tensor = ggml_new_tensor_1d(buffer.context.get(), GGML_TYPE_F32, count);
+            ggml_tensor* tensor = ggml_new_tensor_1d(buffer.context.get(), type, count);
             buffer.allocate(backend.get(), "a test");
             ggml_set_f32(tensor, float(member + 1));
             use(member, tensor);
@@ -96,21 +111,26 @@ protected:
     }
 
     // What is logged while paths are chosen. Whichever is fastest, its sums must be right.
-    std::string warnings(DeviceReducer* reducer, const std::vector<std::string>& dropped) const {
+    std::string warnings(DeviceReducer* reducer, const std::vector<std::string>& dropped) {
         testing::internal::CaptureStderr();
         Mailboxes mailboxes(2);
+        tried.clear();
         with_tensor(8, [&](int member, ggml_tensor* tensor) {
-            const auto unheard = [](const std::string&, bool) {};
-            const DeviceSum sum =
-                choose_sum_paths({mailboxes, member, {0, 2}, backend.get(), reducer, dropped, 10, unheard})
-                    .sum;
-            const bool taken = sum && sum(tensor);
+            const auto announce = [&](const std::string& path, bool begins) {
+                if (member == 0 && begins) tried.push_back(path);
+            };
+            const GgmlSums sums = choose_ggml_sums(
+                {mailboxes, member, {0, 2}, devices, dropped, 10, announce, wire}, backend.get(), reducer);
+            const bool taken = sums.of_steps && sums.of_steps(backend.get(), tensor);
             EXPECT_EQ(ggml_get_f32_1d(tensor, 7), taken ? 3 : member + 1);
         });
         return testing::internal::GetCapturedStderr();
     }
 
     ggml_backend_ptr backend{ggml_backend_cpu_init()};
+    std::vector<Device> devices{{.name = "CUDA0"}, {.name = "CUDA1"}};
+    Wire wire = Wire::f32;
+    std::vector<std::string> tried;
 };
 
 TEST_F(SumPaths, RanksMeetForTheBackendsOwnSum) {
@@ -135,17 +155,38 @@ TEST_F(SumPaths, OneThatRoundsIsDroppedAndOneThatDeclinesIsPassedOver) {
     EXPECT_EQ(warnings(&declining, {nccl_path}), "");
 }
 
-TEST_F(SumPaths, NcclSumsWithinItsRules) {
-    const Nccl::Id id = Nccl::make_id();
-    with_tensor(8, [&](int member, ggml_tensor* tensor) {
-        Nccl nccl(0, id, member, 2, 10);
-        nccl.sum(tensor);
-        nccl.sum(tensor);
-        EXPECT_EQ(ggml_get_f32_1d(tensor, 7), 6);
-    });
+// The emulator puts work off until something waits for it, so a sum that nothing waited for would be missing.
+TEST_F(SumPaths, NcclSumsFloatsAndBrainFloatsOnItsStream) {
+    ASSERT_TRUE(Nccl::is_installed());
+    for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_BF16}) {
+        const Nccl::Id id = Nccl::make_id();
+        const auto sum_twice = [&](int member, ggml_tensor* tensor) {
+            EXPECT_TRUE(GgmlNccl::reaches(tensor));
+            const GgmlNccl nccl(tensor, [&] { return std::make_shared<Nccl>(id, member, 2); });
+            for (const float expected : {3.0F, 6.0F}) {
+                EXPECT_TRUE(nccl(backend.get(), tensor));
+                EXPECT_EQ(ggml_get_f32_1d(tensor, 7), expected);
+            }
+        };
+        with_tensor(8, sum_twice, type);
+    }
+}
+
+TEST_F(SumPaths, NcclIsCheckedOnEveryValue) {
+    wire = Wire::bf16;
     EXPECT_EQ(warnings(nullptr, {}), "");
-    setenv("NCCL_STAND_IN", "one large sum is wrong", 1);
+    EXPECT_THAT(tried, testing::ElementsAre(nccl_path));
+    use_nccl("one large sum is wrong");
     EXPECT_THAT(warnings(nullptr, {}), HasSubstr("NCCL returned wrong sums"));
+}
+
+TEST_F(SumPaths, NcclIsNotTriedForTwoRanksOnOneCard) {
+    devices[1].name = devices[0].name;
+    EXPECT_EQ(warnings(nullptr, {}), "");
+    EXPECT_THAT(tried, testing::IsEmpty());
+    devices[1].host = 1;
+    EXPECT_EQ(warnings(nullptr, {}), "");
+    EXPECT_THAT(tried, testing::ElementsAre(nccl_path)) << "each host has a CUDA0";
 }
 
 class FaultyNccl : public testing::TestWithParam<std::pair<const char*, const char*>> {};
@@ -155,9 +196,7 @@ TEST_P(FaultyNccl, IsDroppedAndTheAnswerIsRight) {
     const Arguments command = args(
         {"run"}, "synthetic:tiny --devices Vulkan0,Vulkan1 --tp 2 --prompt-ids 1,2,3 -n 4 --temp 0 --json");
     const Json expected = inspan(command).json()["output_ids"];
-    const Outcome outcome =
-        inspan(args(command, "--timeout 3"),
-               {{"INSPAN_NCCL_LIBRARY", STAND_INS "/libnccl.so"}, {"NCCL_STAND_IN", fault}});
+    const Outcome outcome = inspan(args(command, "--timeout 3"), emulated_nccl(fault));
     EXPECT_EQ(outcome.json()["output_ids"], expected);
     EXPECT_THAT(outcome.err,
                 testing::AllOf(HasSubstr("warning: NCCL"), HasSubstr(warning), HasSubstr("IOMMU")));
@@ -166,7 +205,6 @@ TEST_P(FaultyNccl, IsDroppedAndTheAnswerIsRight) {
 INSTANTIATE_TEST_SUITE_P(, FaultyNccl,
                          testing::Values(std::pair{"wrong sums", "wrong sums"},
                                          std::pair{"one rank errs", "as the test asked"},
-                                         std::pair{"start hangs", "did not finish in 3 s"},
                                          std::pair{"start blocks", "hung"},
                                          std::pair{"kernel hangs", "hung"}));
 

@@ -30,8 +30,8 @@ add_executable(emulator-counts counts_main.cpp)
 target_link_libraries(emulator-counts PRIVATE counts)
 
 add_library(inspan-emulator SHARED allocations.cpp block.cpp context.cpp cublas.cpp driver_devices.cpp
-    driver_kernels.cpp driver_memory.cpp driver_streams.cpp fibers.cpp grid.cpp nccl.cpp sectors.cpp settings.cpp
-    signals.cpp tiles.cpp)
+    driver_kernels.cpp driver_memory.cpp driver_streams.cpp fibers.cpp grid.cpp nccl.cpp runtime.cpp sectors.cpp
+    settings.cpp signals.cpp tiles.cpp)
 target_include_directories(inspan-emulator PRIVATE .)
 target_compile_options(inspan-emulator PRIVATE ${fast})
 target_link_libraries(inspan-emulator PUBLIC ${CONTEXT_LIBRARY} PRIVATE counts Threads::Threads ${CMAKE_DL_LIBS})
@@ -41,6 +41,13 @@ set_target_properties(inspan-emulator PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATC
 foreach(name libcuda.so.1 libcublas.so.12 libnccl.so.2)
     file(CREATE_LINK libinspan-emulator.so ${PROJECT_BINARY_DIR}/${name} SYMBOLIC)
 endforeach()
+
+add_library(redirect MODULE redirect.cpp)
+set_target_properties(redirect PROPERTIES PREFIX "")
+target_compile_definitions(redirect PRIVATE EMULATOR_LIBRARY="$<TARGET_FILE:inspan-emulator>")
+target_compile_options(redirect PRIVATE -fno-stack-protector)
+target_link_options(redirect PRIVATE -nostdlib -Wl,-z,defs)
+add_dependencies(inspan-emulator redirect)
 
 add_library(alignment OBJECT alignment.cpp)
 set_target_properties(alignment PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -248,6 +248,11 @@ Marker end_of(const std::shared_ptr<Stream>& stream) {
     return {stream, stream->finished + stream->entries.size()};
 }
 
+bool poll(const Marker& marker) {
+    if (!is_reached(marker)) want(marker);
+    return is_reached(marker);
+}
+
 void wait_for(const Marker& marker, Lock& lock) {
     while (!is_reached(marker)) {
         want(marker);

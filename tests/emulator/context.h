@@ -89,6 +89,8 @@ void issue_graph(const std::shared_ptr<Stream>& stream, const std::vector<Work>&
 void issue_wait(const std::shared_ptr<Stream>& stream, const Marker& marker);
 Marker end_of(const std::shared_ptr<Stream>& stream);
 
+// Whether it has been reached. If not, it is waited for from now on.
+bool poll(const Marker& marker);
 // These return early if the context fails.
 void wait_for(const Marker& marker, Lock& lock);
 void wait_for_all(const Context& context, Lock& lock);

@@ -1,5 +1,5 @@
-// The part of cuBLAS 12 and NCCL 2 that is emulated. Their headers come only in packages of hundreds of
-// megabytes, so it is declared here. Their enums are ints, and 0 is success.
+// The part of cuBLAS 12, NCCL 2 and CUDA's runtime that is emulated. Their headers come only in packages of
+// hundreds of megabytes, so it is declared here. Their enums are ints, and 0 is success.
 #pragma once
 
 #include <cuda.h>
@@ -29,6 +29,15 @@ struct NcclId {
     char text[128];
 };
 
+constexpr int cuda_device_memory = 2;
+
+struct PointerAttributes {
+    int type;
+    int device;
+    void* device_pointer;
+    void* host_pointer;
+};
+
 }  // namespace inspan::emulator
 
 extern "C" {
@@ -50,4 +59,10 @@ int ncclAllReduce(const void* terms, void* sums, size_t count, int type, int ope
 int ncclCommGetAsyncError(void* handle, int* status);
 const char* ncclGetErrorString(int status);
 const char* ncclGetLastError(void* handle);
+
+int cudaPointerGetAttributes(inspan::emulator::PointerAttributes* attributes, const void* address);
+int cudaSetDevice(int device);
+int cudaStreamCreateWithFlags(CUstream* stream, unsigned flags);
+int cudaStreamQuery(CUstream handle);
+const char* cudaGetErrorString(int status);
 }

@@ -11,8 +11,10 @@
 #include <random>
 #include <utility>
 
+#include "allocations.h"
 #include "calls.h"
 #include "libraries.h"
+#include "settings.h"
 
 namespace inspan::emulator {
 namespace {
@@ -162,6 +164,13 @@ void join(Communicator& own, const std::string& name, Lock& lock) {
     }
 }
 
+std::byte* operand_at(const Context& context, const void* address, size_t count, size_t size,
+                      const char* what) {
+    if (settings().adopts_tensors && !allocation_at(reinterpret_cast<uintptr_t>(address)))
+        return static_cast<std::byte*>(const_cast<void*>(address));
+    return own_device_memory(context, address, count * size, size, what);
+}
+
 int nccl_call(const char* name, const std::function<void(Lock&)>& body) {
     const CUresult status = call(name, [&](Lock& lock) {
         try {
@@ -221,9 +230,8 @@ int ncclAllReduce(const void* terms, void* sums, size_t count, int type, int ope
                 CUDA_ERROR_INVALID_VALUE, "only sums of ncclFloat32 and ncclBfloat16 are emulated");
         if (count == 0) return;
         const size_t size = type == nccl_float32 ? 4 : 2;
-        const std::byte* const read =
-            own_device_memory(*own->context, terms, count * size, size, "the input");
-        std::byte* const written = own_device_memory(*own->context, sums, count * size, size, "the output");
+        const std::byte* const read = operand_at(*own->context, terms, count, size, "the input");
+        std::byte* const written = operand_at(*own->context, sums, count, size, "the output");
         const bool spoils = has_fault("one large sum is wrong") && own->rank == 1 && count > 100000;
         Work work{Sum{own, read, written, count, type, spoils}, "ncclAllReduce"};
         if (has_fault("wrong sums") || has_fault("one rank errs") || has_fault("kernel hangs"))

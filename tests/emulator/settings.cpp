@@ -122,6 +122,7 @@ void read_settings() {
     result.device_bytes = number("INSPAN_EMULATOR_MEMORY", uint64_t{8} << 30);
     result.counts_sectors = number("INSPAN_EMULATOR_SECTORS", 0, 1) != 0;
     result.counts_file = variable("INSPAN_EMULATOR_COUNTS");
+    result.adopts_tensors = number("INSPAN_EMULATOR_TENSORS", 0, 1) != 0;
     read_fault(result);
     require(keep_counts_in(result.counts_file), CUDA_ERROR_INVALID_VALUE,
             "INSPAN_EMULATOR_COUNTS is '{}', which cannot be written or holds something else",

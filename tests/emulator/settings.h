@@ -18,6 +18,9 @@ struct Settings {
     uint64_t device_bytes = 0;
     bool counts_sectors = false;
     std::string counts_file;
+    // Memory that the emulator did not allocate passes for a device's, as ggml's CUDA backend would have it.
+    // lavapipe's addresses are not the host's, so there NCCL works only under faults that touch no value.
+    bool adopts_tensors = false;
 
     bool wrong_arithmetic = false;
     bool peer_writes_vanish = false;
