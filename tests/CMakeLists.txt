@@ -58,6 +58,8 @@ gtest_discover_tests(inspan-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 N
 add_test(NAME emulator_test COMMAND ${PROJECT_SOURCE_DIR}/build/emulator/emulator-tests)
 set_tests_properties(emulator_test PROPERTIES TIMEOUT 300)
 
+add_subdirectory(cuda)
+
 # Tests that need a browser or the official OpenAI client. Each file is one test to ctest.
 file(GLOB scripts CONFIGURE_DEPENDS *_test.py)
 foreach(script ${scripts})

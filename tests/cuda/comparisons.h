@@ -1,0 +1,43 @@
+// Compares what kernels have written with what they should have, row by row.
+#pragma once
+
+#include <string_view>
+
+#include "arrays.h"
+#include "base/error.h"
+#include "base/range.h"
+
+namespace inspan::cuda::test {
+
+// On a row's squared error over its squares, as in relative_error.
+struct Limit {
+    std::string_view name;
+    double most;
+};
+
+// For a few operations on floats.
+constexpr Limit float_limit{"floats", 2e-13};
+
+// A row with no values must still be poisoned, as must all after the last.
+using Table = std::vector<Floats>;
+
+Table rows_of(const Floats& values, int64_t width);
+// Puts `lead` zeros before each row that has values, and zeros after it up to `stride`.
+Table padded_rows(Table rows, int lead, int stride);
+
+bool is_poisoned(std::span<const std::byte> bytes);
+void expect_rows(const Floats& actual, int64_t width, const Table& expected, const Limit& limit);
+// The floats must be within the limit, and the other forms must be those floats, rounded.
+void expect_activations(const Arrays& arrays, const Activations& actual, const Table& expected,
+                        const Limit& limit, int lead = 0);
+
+// The values that two of the forms stand for.
+Floats values_of_halves(const Arrays& arrays, const Activations& activations);
+Floats values_of_bytes(const Arrays& arrays, const Activations& activations);
+
+float gated_value(double gate, double up);
+
+// Of the rows that were within their limits.
+void print_worst_errors();
+
+}  // namespace inspan::cuda::test
