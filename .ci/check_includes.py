@@ -28,7 +28,7 @@ def problems(root: Path) -> Iterator[str]:
             yield f"CMakeLists.txt: src/{folder} has no inspan_library"
             continue
         for path in sorted((root / "src" / folder).rglob("*")):
-            if path.suffix in (".cpp", ".h"):
+            if path.suffix in (".cpp", ".h", ".cu", ".cuh"):
                 for number, problem in wrong_includes(path, folders, allowed[folder]):
                     yield f"{path.relative_to(root)}:{number}: {problem}"
 
