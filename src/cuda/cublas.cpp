@@ -21,6 +21,26 @@ void check_cublas(int status, const char* what) {
     if (status != 0) throw failure("{} failed with status {}", what, status);
 }
 
+constexpr int cublas_floats = 0;
+constexpr int cublas_halves = 2;
+
+// cuBLAS reads matrices by columns, so to it our rows are columns already. The scale has the type of the
+// sums.
+template <class Value>
+void gemm(void* handle, const Cublas::Operands& operands, Value scale, Value* output, int output_stride,
+          int output_type, int sum_type) {
+    constexpr int as_it_is = 0, transposed = 1, any_algorithm = -1;
+    static const auto function =
+        cublas_function<int(void*, int, int, int, int, int, const void*, const void*, int, int, const void*,
+                            int, int, const void*, void*, int, int, int, int)>("cublasGemmEx");
+    const auto& [weights, weight_rows, inputs, input_rows, columns] = operands;
+    const Value zero = 0;
+    check_cublas(function(handle, transposed, as_it_is, weight_rows, input_rows, columns, &scale, weights,
+                          cublas_halves, columns, inputs, cublas_halves, columns, &zero, output, output_type,
+                          output_stride, sum_type, any_algorithm),
+                 "cublasGemmEx");
+}
+
 }  // namespace
 
 std::optional<Cublas> Cublas::open(const Stream& stream, const Memory& workspace) {
@@ -38,18 +58,15 @@ std::optional<Cublas> Cublas::open(const Stream& stream, const Memory& workspace
     return cublas;
 }
 
-// cuBLAS reads matrices by columns, so to it our rows are columns already.
-void Cublas::multiply(const uint16_t* weights, int weight_rows, const uint16_t* inputs, int input_rows,
-                      int columns, float scale, float* output, int output_stride) const {
-    constexpr int as_it_is = 0, transposed = 1, floats = 0, halves = 2, float_sums = 68, any_algorithm = -1;
-    static const auto gemm =
-        cublas_function<int(void*, int, int, int, int, int, const void*, const void*, int, int, const void*,
-                            int, int, const void*, void*, int, int, int, int)>("cublasGemmEx");
-    const float zero = 0;
-    check_cublas(gemm(handle_.get(), transposed, as_it_is, weight_rows, input_rows, columns, &scale, weights,
-                      halves, columns, inputs, halves, columns, &zero, output, floats, output_stride,
-                      float_sums, any_algorithm),
-                 "cublasGemmEx");
+void Cublas::multiply(const Operands& operands, float scale, float* output, int output_stride) const {
+    constexpr int float_sums = 68;
+    gemm(handle_.get(), operands, scale, output, output_stride, cublas_floats, float_sums);
+}
+
+void Cublas::multiply(const Operands& operands, uint16_t* output, int output_stride) const {
+    constexpr int half_sums = 64;
+    constexpr uint16_t one = 0x3C00;
+    gemm(handle_.get(), operands, one, output, output_stride, cublas_halves, half_sums);
 }
 
 }  // namespace inspan::cuda

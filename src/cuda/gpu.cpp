@@ -12,9 +12,9 @@ namespace {
 
 constexpr int default_shared_bytes = 48 * 1024;
 constexpr std::array kernel_names{
-    "prepare",        "add_bias",  "multiply_1",   "multiply_2", "multiply_4",     "multiply_8",
-    "multiply_batch", "widen",     "store_heads",  "attend",     "merge_splits",   "route",
-    "group_visits",   "send_rows", "collect_rows", "add_norm",   "find_candidates"};
+    "prepare",        "add_bias",     "multiply_1",    "multiply_2",   "multiply_4", "multiply_8",
+    "multiply_batch", "widen",        "widen_results", "store_heads",  "attend",     "merge_splits",
+    "route",          "group_visits", "send_rows",     "collect_rows", "add_norm",   "find_candidates"};
 
 std::string kernels_path() {
     return environment("INSPAN_CUDA_KERNELS");
@@ -26,6 +26,22 @@ Grid grid_of_quads(int64_t rows, int64_t width) {
 
 int threads_for(int64_t values, int most) {
     return static_cast<int>(std::min<int64_t>(round_up(values, warp_lanes), most));
+}
+
+int64_t panels_of(const Product& product) {
+    int64_t panels = 0;
+    for (const Matrix& matrix : product.matrices) panels += divide_up(matrix.rows, product.block_rows);
+    return product.gated.stride > 0 ? product.gated.stride / panel_rows : panels;
+}
+
+// While every lane still gets some columns, and the scales of a block's rows still fill most of a sector.
+bool may_halve_blocks(const Product& product) {
+    const int rows = product.block_rows / 2;
+    const auto allows = [&](const Matrix& matrix) {
+        return matrix.rows == 0 || rows >= (layout_of(matrix.type).bytes > 32 ? 8 : 16);
+    };
+    return product.gated.stride == 0 && std::ranges::all_of(product.matrices, allows) &&
+           product.input.stride >= product_warps * panel_rows / rows * 2 * group_values;
 }
 
 Grid grid_of_exchange(const Exchange& exchange, int64_t rows) {
@@ -66,25 +82,30 @@ void Gpu::add_bias(const AddBias& parameters, int64_t rows) const {
     launch("add_bias", parameters, grid_of_quads(rows, parameters.width), row_threads);
 }
 
-void Gpu::multiply(const Product& parameters, int64_t rows, int64_t heads) const {
+void Gpu::multiply(Product parameters, int64_t rows, int64_t heads) const {
     constexpr int threads = product_warps * warp_lanes;
-    int64_t panels = parameters.gated.stride / panel_rows;
-    if (panels == 0) {
-        for (const Matrix& matrix : parameters.matrices) panels += divide_up(matrix.rows, panel_rows);
-    }
     const Routes& routes = parameters.routes;
+    parameters.block_rows = panel_rows;
     if (rows > most_vector_rows) {
         const int64_t jobs = parameters.jobs != nullptr
                                  ? most_jobs(rows * routes.active, routes.held.end - routes.held.begin)
                                  : divide_up(rows, batch_rows);
-        return launch("multiply_batch", parameters, {jobs, panels, heads}, threads, batch_shared_bytes);
+        return launch("multiply_batch", parameters, {jobs, panels_of(parameters), heads}, threads,
+                      batch_shared_bytes);
     }
     if (rows == 0) return;
     // Tokens rarely share an expert, so each visit is a product of its own.
     const bool by_visits = routes.table != nullptr;
+    const int64_t jobs = by_visits ? rows * routes.active : 1;
+    while (jobs * heads * panels_of(parameters) < 2 * info_.multiprocessors && may_halve_blocks(parameters))
+        parameters.block_rows /= 2;
     const int order = by_visits ? 0 : std::bit_width(static_cast<uint64_t>(rows - 1));
     launch(std::array{"multiply_1", "multiply_2", "multiply_4", "multiply_8"}[order], parameters,
-           {by_visits ? rows * routes.active : 1, panels, heads}, threads, (4 * threads) << order);
+           {jobs, panels_of(parameters), heads}, threads, (4 * threads) << order);
+}
+
+void Gpu::widen_results(const WidenResults& parameters, int64_t rows) const {
+    launch("widen_results", parameters, grid_of_quads(rows, parameters.width), row_threads);
 }
 
 void Gpu::widen(const Widen& parameters, int64_t panels) const {

@@ -35,8 +35,9 @@ public:
     void prepare(const Prepare& parameters, int64_t rows) const;
     void add_bias(const AddBias& parameters, int64_t rows) const;
     // The input must have halves for more than most_vector_rows, and only the other forms for fewer.
-    void multiply(const Product& parameters, int64_t rows, int64_t heads = 1) const;
+    void multiply(Product parameters, int64_t rows, int64_t heads = 1) const;
     void widen(const Widen& parameters, int64_t panels) const;
+    void widen_results(const WidenResults& parameters, int64_t rows) const;
 
     void store_heads(const StoreHeads& parameters, int64_t rows) const;
     // It chooses tile_positions.

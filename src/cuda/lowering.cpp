@@ -247,11 +247,12 @@ void Lowering::attend(const Op& op) {
     }
     gpu_.store_heads(store, shape.tokens);
 
-    // Enough splits for three blocks on each multiprocessor, as far as there are positions and room.
+    // As many as let all blocks run at once, two on each multiprocessor, as far as there are positions and
+    // room.
     const int64_t most_splits =
         std::min({split_rows / std::max<int64_t>(shape.tokens, 2),
                   divide_up(program_.capacity.context, least_split_positions),
-                  divide_up(3 * gpu_.info().multiprocessors, std::max<int64_t>(shape.tiles, 1) * kv_heads)});
+                  2 * gpu_.info().multiprocessors / (std::max<int64_t>(shape.tiles, 1) * kv_heads)});
     const int splits = static_cast<int>(std::max<int64_t>(most_splits, 1));
     float* results = workspace_.buffer(Buffer::split_results).at<float>();
     float* log_sums = workspace_.buffer(Buffer::log_sums).at<float>();

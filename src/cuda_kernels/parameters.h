@@ -90,6 +90,7 @@ struct Product {
     Routes routes;
     int visits_per_input;
     int lead;
+    int block_rows;  // of a panel: 32, or for a few rows with no gate 16 or 8. The launch chooses it.
 };
 constexpr int product_warps = 8;
 constexpr int most_vector_rows = 8;  // that the matrix-vector kernels take
@@ -103,6 +104,15 @@ struct Widen {
     uint16_t* output;
     int stride;
     WeightType type;
+};
+
+// Turns what cuBLAS has summed in halves into floats. The grid is (rows, parts of a row).
+struct WidenResults {
+    const uint16_t* halves;
+    float* output;
+    int stride;
+    int output_stride;
+    int width;
 };
 
 // Attention
@@ -177,7 +187,7 @@ struct Attention {
 };
 constexpr int attention_warps = 8;
 constexpr int sum_tiles_per_warp = 4;
-constexpr int least_split_positions = 256;
+constexpr int least_split_positions = 64;
 
 // Where an attention block keeps what, in bytes of shared memory. The queries come first.
 struct AttentionMemory {

@@ -1,5 +1,6 @@
 // Products of weights and activations. A block takes one panel, with a row for each lane, and its warps
-// divide the columns. They meet once, to add up what they have.
+// divide the columns. They meet once, to add up what they have. Where that would leave multiprocessors idle,
+// a block takes a part of a panel, and its lanes divide the columns further.
 #pragma once
 
 #include "cuda_kernels/weights.cuh"
@@ -44,10 +45,10 @@ struct Panel {
 
 // In a gated product, half of the warps work on each matrix.
 DEVICE Panel own_panel(const Product& p) {
-    Panel panel{0, static_cast<int>(blockIdx.y) * panel_rows};
+    Panel panel{0, static_cast<int>(blockIdx.y) * p.block_rows};
     if (is_gated(p)) return {own_warp() / (product_warps / 2), panel.first_row - p.lead};
     while (panel.first_row >= p.matrices[panel.matrix].rows)
-        panel.first_row -= padded(p.matrices[panel.matrix++].rows, panel_rows);
+        panel.first_row -= padded(p.matrices[panel.matrix++].rows, p.block_rows);
     return panel;
 }
 
@@ -55,10 +56,12 @@ template <class Use>
 DEVICE void for_each_own_group(const Product& p, const Job& job, const Panel& panel, Use& use) {
     const Matrix& matrix = p.matrices[panel.matrix];
     if (panel.first_row <= -panel_rows || panel.first_row >= matrix.rows) return;
-    const int parts = is_gated(p) ? product_warps / 2 : product_warps;
-    const int row = larger(0, smaller(panel.first_row + own_lane(), matrix.rows - 1));
+    const int warps = is_gated(p) ? product_warps / 2 : product_warps;
+    const int lanes = panel_rows / p.block_rows;
+    const int row = larger(0, smaller(panel.first_row + (own_lane() & (p.block_rows - 1)), matrix.rows - 1));
     for_each_group(matrix.type,
-                   {matrix.data + job.matrix * matrix.bytes, row, p.input.stride, own_warp() % parts, parts},
+                   {matrix.data + job.matrix * matrix.bytes, row, p.input.stride, warps * lanes,
+                    (own_warp() & (warps - 1)) * lanes, own_lane() * lanes / warp_lanes},
                    use);
 }
 
@@ -80,7 +83,7 @@ DEVICE void finish_product(const Product& p, const Job& job, const Panel& panel,
     const int64_t target = output_row(p, job, index);
     if (!is_gated(p)) {
         const Matrix& matrix = p.matrices[panel.matrix];
-        if (index < job.count)
+        if (index < job.count && offset < p.block_rows)
             store_quad(matrix.output + target * matrix.rows, row, matrix.rows,
                        total(matrix, 0, product_warps));
         return;
@@ -96,19 +99,29 @@ DEVICE void finish_product(const Product& p, const Job& job, const Panel& panel,
 
 template <int count>
 struct VectorSums {
+    static constexpr int groups_at_once = count == 1 ? 2 : 1;
+
     const Activations& input;
+    int rows;
     int starts[count];  // a step of so few rows is small
     float sums[count];
 
+    // The branches also keep the compiler from loading all rows' activations at once.
     template <class Type>
-    DEVICE void operator()(const Type& block, int index, int column) {
+    DEVICE void operator()(const Type& block, int index, int column, int ahead) {
         if constexpr (Type::is_float) {
             UNROLL
-            for (int i = 0; i < count; ++i) add_floats(block, input.floats + starts[i] + column, sums[i]);
+            for (int i = 0; i < count; ++i) {
+                if (i > 0 && i >= rows) break;
+                add_floats(block, input.floats + (starts[i] + column) + ahead * group_values, sums[i]);
+            }
         } else {
             const Group group = block.group(index);
             UNROLL
-            for (int i = 0; i < count; ++i) add_bytes<Type>(group, starts[i] + column, sums[i]);
+            for (int i = 0; i < count; ++i) {
+                if (i > 0 && (i % 2 == 0 || Type::bytes > 144) && i >= rows) break;
+                add_bytes<Type>(group, starts[i] + column, ahead, sums[i]);
+            }
         }
     }
 
@@ -123,16 +136,16 @@ struct VectorSums {
     }
 
     template <class Type>
-    DEVICE void add_bytes(const Group& group, uint32_t start, float& sum) const {
+    DEVICE void add_bytes(const Group& group, uint32_t start, int ahead, float& sum) const {
         int dots[2] = {};
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            const Chunk bytes = reinterpret_cast<const Chunk*>(input.bytes + start)[half];
+            const Chunk bytes = reinterpret_cast<const Chunk*>(input.bytes + start)[2 * ahead + half];
             int& dot = dots[Type::halves_differ ? half : 0];
             UNROLL
             for (int i = 0; i < 4; ++i) dot = dot_bytes(group.words[4 * half + i], bytes.words[i], dot);
         }
-        const GroupScale scale = input.scales[start / group_values];
+        const GroupScale scale = (input.scales + start / group_values)[ahead];
         UNROLL
         for (int half = 0; half < (Type::halves_differ ? 2 : 1); ++half) {
             sum += group.scales[half] * scale.step * static_cast<float>(dots[half]);
@@ -147,13 +160,16 @@ DEVICE void multiply_vectors(const Product& p) {
     const Job job = own_job(p, count);
     if (job.count <= 0) return;
     const Panel panel = own_panel(p);
-    VectorSums<count> own{p.input, {}, {}};
+    VectorSums<count> own{p.input, job.count, {}, {}};
     UNROLL
     for (int i = 0; i < count; ++i) own.starts[i] = static_cast<int>(input_start(p, job, i));
     for_each_own_group(p, job, panel, own);
     UNROLL
-    for (int i = 0; i < count; ++i)
+    for (int i = 0; i < count; ++i) {
+        for (int distance = p.block_rows; distance < warp_lanes; distance *= 2)
+            own.sums[i] += shuffle_xor(own.sums[i], distance);
         shared_memory<float>()[(own_warp() * count + i) * panel_rows + own_lane()] = own.sums[i];
+    }
     __syncthreads();
     finish_product(p, job, panel, count * panel_rows);
 }
@@ -172,12 +188,14 @@ KERNEL(multiply_4, Product, product_threads, 2) {
     multiply_vectors<4>(p);
 }
 
-KERNEL(multiply_8, Product, product_threads, 2) {
+KERNEL(multiply_8, Product, product_threads, 1) {
     multiply_vectors<most_vector_rows>(p);
 }
 
 // A warp puts a group of weights, and the activations that it meets, into shared memory of its own.
 struct BatchSums {
+    static constexpr int groups_at_once = 1;
+
     uint16_t* weights;
     uint16_t* inputs;
     const uint16_t* sources[batch_rows / 8];  // four lanes fetch each row
@@ -185,12 +203,12 @@ struct BatchSums {
     SumTile sums[batch_rows / 16][panel_rows / 16];
 
     template <class Type>
-    DEVICE void operator()(const Type& block, int index, int column) {
+    DEVICE void operator()(const Type& block, int index, int column, int ahead) {
         UNROLL
         for (int i = 0; i < batch_rows / 8; ++i) {
             if (i >= 2 && !has_second_tile) break;
             reinterpret_cast<Chunk*>(inputs + (8 * i + own_lane() / 4) * staged_stride)[own_lane() % 4] =
-                reinterpret_cast<const Chunk*>(sources[i] + column)[own_lane() % 4];
+                reinterpret_cast<const Chunk*>(sources[i] + column)[4 * ahead + own_lane() % 4];
         }
         widen_group(block, index, weights + own_lane() * staged_stride);
         __syncwarp();
@@ -242,11 +260,13 @@ KERNEL(multiply_batch, Product, product_threads, 1) {
 }
 
 struct WideRow {
+    static constexpr int groups_at_once = 1;
+
     uint16_t* output;
 
     template <class Type>
-    DEVICE void operator()(const Type& block, int index, int column) {
-        widen_group(block, index, output + column);
+    DEVICE void operator()(const Type& block, int index, int column, int ahead) {
+        widen_group(block, index, output + column + ahead * group_values);
     }
 };
 
@@ -254,9 +274,20 @@ KERNEL(widen, Widen, product_threads, 2) {
     const int row = static_cast<int>(blockIdx.x) * panel_rows + own_lane();
     WideRow own{p.output + int64_t{row} * p.stride};
     for_each_group(p.type,
-                   {p.data, row, p.stride, static_cast<int>(blockIdx.y) * product_warps + own_warp(),
-                    static_cast<int>(gridDim.y) * product_warps},
+                   {p.data, row, p.stride, static_cast<int>(gridDim.y) * product_warps,
+                    static_cast<int>(blockIdx.y) * product_warps + own_warp(), 0},
                    own);
+}
+
+KERNEL(widen_results, WidenResults, row_threads, 8) {
+    const int column = own_column();
+    if (column >= p.width) return;
+    const WordPair pair =
+        reinterpret_cast<const WordPair*>(p.halves + int64_t{blockIdx.x} * p.stride)[column / 4];
+    Quad quad;
+    UNROLL
+    for (int i = 0; i < 4; ++i) quad.values[i] = from_half(pair.words[i / 2] >> i % 2 * 16) / half_scale;
+    store_quad(p.output + int64_t{blockIdx.x} * p.output_stride, column, p.width, quad);
 }
 
 }  // namespace inspan::cuda

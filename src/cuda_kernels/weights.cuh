@@ -308,13 +308,15 @@ DEVICE void widen_group(const Type& block, int index, uint16_t* output) {
     }
 }
 
-// One row of a matrix, or the part of it that is one warp's among several.
+// A row of a matrix, of whose blocks a lane takes one part among several. The lanes of a warp take the parts
+// from `warp_part` on.
 struct RowPart {
     const uint8_t* matrix;
     int row;
     int columns;  // padded
-    int part;
     int parts;
+    int warp_part;
+    int lane_part;  // counted from that
 };
 
 template <class Type, class Use>
@@ -322,22 +324,27 @@ DEVICE void for_each_group_of(const RowPart& own, Use& use) {
     const int blocks = own.columns / Type::values;
     const uint8_t* panel = own.matrix + int64_t{own.row / panel_rows} * blocks * (Type::bytes * panel_rows);
     NO_UNROLL
-    for (int first = own.part * Type::in_flight; first < blocks; first += own.parts * Type::in_flight) {
+    for (int start = own.warp_part * Type::in_flight; start < blocks; start += own.parts * Type::in_flight) {
+        const int first = start + own.lane_part * Type::in_flight;
         Type loaded[Type::in_flight];
         UNROLL
         for (int i = 0; i < Type::in_flight; ++i)
             loaded[i].load(panel, smaller(first + i, blocks - 1), own.row % panel_rows);
+        // Or the compiler may put off some of these loads until their use.
+        __syncwarp();
         UNROLL
-        for (int i = 0; i < Type::in_flight; ++i) {
-            if (first + i >= blocks) break;
-            UNROLL
-            for (int index = 0; index < Type::groups; ++index)
-                use(loaded[i], index, (first + i) * Type::values + index * group_values);
+        for (int ahead = 0; ahead < Type::in_flight * Type::groups; ++ahead) {
+            // A row cannot end within a block. But with no branch there, the compiler would load the
+            // activations of all its groups at once, and spill.
+            const bool may_end = Type::groups == 1 || ahead % Use::groups_at_once == 0;
+            if (may_end && first * Type::values + ahead * group_values >= own.columns) break;
+            use(loaded[ahead / Type::groups], ahead % Type::groups, first * Type::values, ahead);
         }
     }
 }
 
-// Calls use(block, the group's index in it, its first column).
+// Calls use(block, the group's index in it, a column, how many groups after that it starts). The last is a
+// constant once the loops are unrolled, and so becomes the offset of a load.
 template <class Use>
 DEVICE void for_each_group(WeightType type, const RowPart& own, Use& use) {
     switch (type) {

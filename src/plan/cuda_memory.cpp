@@ -57,7 +57,7 @@ private:
         const Slice& slice = program_.slices[op.index];
         need_activations(op.input.value, rows, slice.matrices, slice);
         if (rows < least_cublas_rows || op.kind != Op::Kind::multiply) return;
-        const Bytes panel = 2 * panel_rows * round_up(slice.inputs(), group_values);
+        const Bytes panel = 2 * panel_rows * (round_up(slice.inputs(), group_values) + rows);
         need(Buffer::widened,
              panel * std::min(divide_up(slice.outputs(), panel_rows), divide_up(slab_bytes, panel)));
         need(Buffer::cublas_workspace, cublas_workspace_bytes);

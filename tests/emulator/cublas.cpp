@@ -1,5 +1,6 @@
 // cuBLAS's product of half-precision matrices, as work on a stream.
 #include <algorithm>
+#include <tuple>
 
 #include "calls.h"
 #include "libraries.h"
@@ -22,6 +23,7 @@ struct Product {
     float alpha, beta;
     const uint16_t *a, *b;
     float* c;
+    _Float16* c_in_halves;  // in its place, if the sums are halves too
     size_t a_stride, b_stride, c_stride;
 };
 
@@ -29,7 +31,17 @@ struct Product {
 constexpr size_t patch_rows = 2 * vector_size;
 constexpr size_t patch_columns = 6;
 
+// A tensor core rounds its sums after each 16 products.
+void round_to_halves(Vector (&sums)[patch_columns][2]) {
+    for (auto& pair : sums) {
+        for (Vector& sum : pair) {
+            for (int i = 0; i < vector_size; ++i) sum[i] = static_cast<_Float16>(sum[i]);
+        }
+    }
+}
+
 // `panel` is the patch's rows of a, transposed, and `b` is its columns.
+template <bool in_halves>
 void multiply_patch(const Product& product, const float* panel, const float* b, size_t row, size_t column) {
     Vector sums[patch_columns][2] = {};
     for (size_t i = 0; i < product.depth; ++i) {
@@ -40,6 +52,7 @@ void multiply_patch(const Product& product, const float* panel, const float* b, 
             sums[j][0] += upper * b[j * product.depth + i];
             sums[j][1] += lower * b[j * product.depth + i];
         }
+        if (in_halves && i % 16 == 15) round_to_halves(sums);
     }
     float patch[patch_columns][patch_rows];
 #pragma GCC unroll 6
@@ -48,10 +61,12 @@ void multiply_patch(const Product& product, const float* panel, const float* b, 
         store_vector(patch[j] + vector_size, product.alpha * sums[j][1]);
     }
     for (size_t j = 0; j < std::min(patch_columns, product.columns - column); ++j) {
-        float* const c = product.c + (column + j) * product.c_stride + row;
+        auto* const c = std::get<in_halves ? 1 : 0>(std::tie(product.c, product.c_in_halves)) +
+                        (column + j) * product.c_stride + row;
+        using Value = std::remove_pointer_t<decltype(+c)>;
         // With a beta of 0, c may hold NaNs.
         for (size_t i = 0; i < std::min(patch_rows, product.rows - row); ++i)
-            c[i] = product.beta == 0 ? patch[j][i] : patch[j][i] + product.beta * c[i];
+            c[i] = static_cast<Value>(product.beta == 0 ? patch[j][i] : patch[j][i] + product.beta * c[i]);
     }
 }
 
@@ -66,7 +81,9 @@ void multiply(const Product& product) {
             for (size_t i = 0; i < depth; ++i) panel[i * patch_rows + j] = line[i];
         }
         for (size_t column = 0; column < product.columns; column += patch_columns)
-            multiply_patch(product, panel.data(), b.data() + column * depth, row, column);
+            (product.c != nullptr ? multiply_patch<false> : multiply_patch<true>)(product, panel.data(),
+                                                                                  b.data() + column * depth,
+                                                                                  row, column);
     }
 }
 
@@ -80,9 +97,9 @@ Value* find_matrix(const Context& context, const void* address, size_t lines, in
     return reinterpret_cast<Value*>(own_device_memory(context, address, bytes, sizeof(Value), what));
 }
 
-float host_scalar(const void* address) {
+float host_scalar(const void* address, bool is_half) {
     require(address != nullptr, CUDA_ERROR_INVALID_VALUE, "alpha or beta is null");
-    return *static_cast<const float*>(address);
+    return is_half ? *static_cast<const _Float16*>(address) : *static_cast<const float*>(address);
 }
 
 int blas_call(const char* name, const std::function<void(Lock&)>& body) {
@@ -135,19 +152,23 @@ int cublasGemmEx(void* handle, int a_form, int b_form, int m, int n, int k, cons
     return blas_call(__func__, [&](Lock&) {
         const std::shared_ptr<Blas> blas = BlasHandles::of_current_context(handle, "cuBLAS handle");
         const std::shared_ptr<Stream> stream = find_stream(blas->stream);
+        const bool in_halves = compute_type == cublas_compute_16f;
         require(a_form == cublas_transposed && b_form == cublas_as_it_is && a_type == CUDA_R_16F &&
-                    b_type == CUDA_R_16F && c_type == CUDA_R_32F && compute_type == cublas_compute_32f &&
+                    b_type == CUDA_R_16F && c_type == (in_halves ? CUDA_R_16F : CUDA_R_32F) &&
+                    (in_halves || compute_type == cublas_compute_32f) &&
                     (algorithm == cublas_default_algorithm || algorithm == cublas_default_tensor_algorithm),
                 CUDA_ERROR_NOT_SUPPORTED,
-                "only a transposed A times B is emulated, from halves to floats, by the default algorithm");
+                "only a transposed A times B is emulated, from halves to the type of the sums, by the "
+                "default algorithm");
         require(m >= 0 && n >= 0 && k >= 0, CUDA_ERROR_INVALID_VALUE, "a size is negative");
         const Context& context = *blas->context;
         Product product{};
         product.rows = m, product.columns = n, product.depth = k;
-        product.alpha = host_scalar(alpha), product.beta = host_scalar(beta);
+        product.alpha = host_scalar(alpha, in_halves), product.beta = host_scalar(beta, in_halves);
         product.a = find_matrix<uint16_t>(context, a, m, k, a_stride, "A");
         product.b = find_matrix<uint16_t>(context, b, n, k, b_stride, "B");
-        product.c = find_matrix<float>(context, c, n, m, c_stride, "C");
+        if (in_halves) product.c_in_halves = find_matrix<_Float16>(context, c, n, m, c_stride, "C");
+        if (!in_halves) product.c = find_matrix<float>(context, c, n, m, c_stride, "C");
         product.a_stride = a_stride, product.b_stride = b_stride, product.c_stride = c_stride;
         const auto advance = [product](Random&) {
             multiply(product);

@@ -171,7 +171,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetName(char* name, int room, CUdevice device) {
     return call(__func__, [&](Lock&) {
         find_device(device);
-        copy_text(name, room, "Emulated GPU");
+        copy_text(name, room, settings().model);
     });
 }
 

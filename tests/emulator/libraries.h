@@ -13,6 +13,7 @@ constexpr int cublas_execution_failed = 13;
 constexpr int cublas_not_supported = 15;
 constexpr int cublas_as_it_is = 0;
 constexpr int cublas_transposed = 1;
+constexpr int cublas_compute_16f = 64;
 constexpr int cublas_compute_32f = 68;
 constexpr int cublas_default_algorithm = -1;
 constexpr int cublas_default_tensor_algorithm = 99;

@@ -12,7 +12,7 @@
 
 namespace inspan::emulator {
 
-bool arithmetic_is_wrong = false;
+bool byte_products_are_wrong = false;
 bool sectors_are_counted = false;
 
 namespace {
@@ -90,7 +90,11 @@ void read_fault(Settings& result) {
     const std::vector<std::string> parts = split(fault, ':');
     const uint64_t nth = parts.size() == 3 ? parse_number(parts[2]).value_or(0) : 0;
     if (fault == "wrong arithmetic") {
-        result.wrong_arithmetic = true;
+        result.wrong_byte_products = result.wrong_tiles = true;
+    } else if (fault == "wrong arithmetic:bytes") {
+        result.wrong_byte_products = true;
+    } else if (fault == "wrong arithmetic:tiles") {
+        result.wrong_tiles = true;
     } else if (fault == "peer writes vanish") {
         result.peer_writes_vanish = result.has_peers = true;
     } else if (fault == "no cublas") {
@@ -117,6 +121,8 @@ void read_settings() {
     result.visible = visible_devices(result.gpus);
     result.seed = number("INSPAN_EMULATOR_SEED", 0);
     result.has_peers = number("INSPAN_EMULATOR_PEERS", 0, 1) != 0;
+    result.model = variable("INSPAN_EMULATOR_MODEL");
+    if (result.model.empty()) result.model = "Emulated GPU";
     result.architecture = static_cast<int>(number("INSPAN_EMULATOR_ARCH", 86, 999));
     result.most_shared_bytes = most_shared_kibibytes(result.architecture) * 1024;
     result.device_bytes = number("INSPAN_EMULATOR_MEMORY", uint64_t{8} << 30);
@@ -128,7 +134,7 @@ void read_settings() {
             "INSPAN_EMULATOR_COUNTS is '{}', which cannot be written or holds something else",
             result.counts_file);
     raise_to(counts().devices, result.gpus);
-    arithmetic_is_wrong = result.wrong_arithmetic;
+    byte_products_are_wrong = result.wrong_byte_products;
     sectors_are_counted = result.counts_sectors;
     latest_settings = new Settings(std::move(result));
 }

@@ -13,6 +13,7 @@ struct Settings {
     std::vector<int> visible;
     uint64_t seed = 0;
     bool has_peers = false;
+    std::string model;
     int architecture = 0;
     unsigned most_shared_bytes = 0;
     uint64_t device_bytes = 0;
@@ -22,7 +23,9 @@ struct Settings {
     // lavapipe's addresses are not the host's, so there NCCL works only under faults that touch no value.
     bool adopts_tensors = false;
 
-    bool wrong_arithmetic = false;
+    // "wrong arithmetic" is both of these, and "wrong arithmetic:bytes" or ":tiles" one alone.
+    bool wrong_byte_products = false;
+    bool wrong_tiles = false;
     bool peer_writes_vanish = false;
     bool no_cublas = false;
     bool no_waits_on_events = false;

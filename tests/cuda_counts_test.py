@@ -1,0 +1,136 @@
+"""What the CUDA backend asks of its devices, as the emulator counts it."""
+
+import itertools
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from emulation import read_counts
+from serving import Server
+
+DENSE = {
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    # A row of logits is 32 KiB.
+    "vocab_size": 8192,
+    "max_position_embeddings": 131072,
+}
+EXPERTS = DENSE | {
+    "model_type": "qwen3_moe",
+    "head_dim": 64,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+}
+TWO = "--devices CUDA0,CUDA1"
+
+
+class Counted:
+    """Emulated devices whose counts start at nothing for each command."""
+
+    def __init__(self, cli, emulator, folder):
+        self.cli, self.emulator, self.folder, self.numbers = cli, emulator, folder, itertools.count()
+
+    def model(self, shape, quant="Q8_0"):
+        path = self.folder / f"shape{next(self.numbers)}.json"
+        path.write_text(json.dumps(shape))
+        return f"synthetic:{path}:{quant}"
+
+    def environment(self):
+        self.file = self.folder / f"counts{next(self.numbers)}"
+        return self.emulator | {"INSPAN_EMULATOR_COUNTS": str(self.file)}
+
+    def read(self):
+        return read_counts(self.emulator, self.file)
+
+    def run(self, model, words):
+        result = self.cli.json(f"run {model} --prompt-ids 1,2,3 --ignore-eos {words}", env=self.environment())
+        return result, self.read()
+
+    def each_step(self, model, words):
+        """For one rank, from runs that differ by eight tokens."""
+        (result, short), (_, long) = (self.run(model, f"{words} -n {n}") for n in (2, 10))
+        steps = 8 * len(result["ranks"])
+        return {key: (long[key] - short[key]) / steps for key in long if isinstance(long[key], int)}
+
+
+@pytest.fixture
+def counted(cli, emulator, tmp_path):
+    return Counted(cli, emulator, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        (DENSE, "--tp 2 --temp 0"),
+        (DENSE, "--pp 2 --top-k 40 --repeat-penalty 1.1"),
+        (DENSE, "--tp 2 --top-k 400"),
+        (DENSE, "--tp 2 --top-k 0 --top-p 1 --min-p 0"),
+        (EXPERTS, "--tp 2 --ep 2 --ep-form mirrored"),
+        (EXPERTS, "--tp 2 --ep 2 --ep-form split"),
+    ],
+)
+def test_a_decode_step_is_one_launch_one_wait_and_a_few_candidates(counted, shape, words):
+    step = counted.each_step(counted.model(shape), f"{TWO} {words}")
+    print(step)
+    assert (step["graph_launches"], step["direct_launches"], step["host_waits"]) == (1, 0, 1)
+    assert step["captures"] == step["allocations"] == 0
+    assert 0 < step["bytes_to_host"] <= 4096
+
+
+@pytest.mark.parametrize("sequences", [1, 32])
+def test_a_dense_layer_is_nine_kernels(counted, sequences):
+    def kernels_in_a_step(layers):
+        model = counted.model(DENSE | {"num_hidden_layers": layers, "vocab_size": 512}, "Q4_K_M")
+        with Server(model, f"{TWO} --tp 2 --concurrency {sequences}", counted.environment()) as server:
+            before = counted.read()
+            server.complete([[1]] * sequences, max_tokens=4, extra_body={"ignore_eos": True})
+            after = counted.read()
+        grown = Counter(after["kernels_by_name"]) - Counter(before["kernels_by_name"])
+        assert after["direct_launches"] == before["direct_launches"]
+        assert ("multiply_batch" in grown) == (sequences == 32)
+        return grown.total() / (after["graph_launches"] - before["graph_launches"])
+
+    assert kernels_in_a_step(3) - kernels_in_a_step(2) == 9
+
+
+def test_serving_neither_captures_nor_allocates(counted):
+    model = counted.model(DENSE | {"num_hidden_layers": 2, "vocab_size": 512})
+    options = f"{TWO} --tp 2 --concurrency 8 --context 512 --overlap-from 100"
+    with Server(model, options, counted.environment()) as server, ThreadPoolExecutor(8) as pool:
+        before = counted.read()
+
+        def ask(client):
+            # Prompts of every kind of step, with a common start that is copied between extents.
+            prompt = [5] * min(client, 1) * 70 + [client + 6] * (3 + 29 * client)
+            return server.complete(prompt, max_tokens=3 + 2 * client, extra_body={"ignore_eos": True})
+
+        answers = list(pool.map(ask, range(8)))
+        after = counted.read()
+    assert [answer.usage.completion_tokens for answer in answers] == list(range(3, 19, 2))
+    assert after["graph_launches"] > before["graph_launches"] and after["copies"] > before["copies"]
+    assert (after["captures"], after["allocations"]) == (before["captures"], before["allocations"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        (DENSE, "--tp 2 --context 128k --overlap-from 128"),
+        (DENSE, "--pp 2 --context 4096 --cache-type q8_0"),
+        (EXPERTS, "--tp 2 --ep 2 --ep-form split --context 32k --wire bf16"),
+    ],
+)
+def test_a_device_holds_what_the_plan_says(counted, cli, tmp_path, shape, words):
+    model, saved = counted.model(shape), tmp_path / "plan.json"
+    planned = cli.json(f"plan {model} --gpus 2xrtx-3090 --link oculink {words} --save", saved)["plans"][0]
+    _, counts = counted.run(model, f"{TWO} --plan {saved} -n 2")
+    figures = [
+        rank["weight_bytes"] + rank["kv_bytes"] + rank["activation_bytes"] for rank in planned["ranks"]
+    ]
+    # The plan's overhead_bytes are left for the driver.
+    assert counts["peak_device_bytes_each"][:2] == figures
