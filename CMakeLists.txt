@@ -97,6 +97,11 @@ target_compile_options(inspan-memory-limit PRIVATE -O2)
 add_executable(inspan-calibrate bench/calibrate.cpp)
 target_link_libraries(inspan-calibrate PRIVATE planner)
 
+file(GLOB cuda_bench_sources CONFIGURE_DEPENDS bench/cuda_kernels*.cpp)
+add_executable(inspan-cuda-bench ${cuda_bench_sources})
+target_include_directories(inspan-cuda-bench PRIVATE bench)
+target_link_libraries(inspan-cuda-bench PRIVATE cuda)
+
 # Hosts work together only if they were built from the same sources.
 file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*)
 add_custom_command(OUTPUT embedded/build_name.cpp DEPENDS ${all_sources}
@@ -107,7 +112,8 @@ target_sources(hosts PRIVATE embedded/build_name.cpp)
 if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
     target_precompile_headers(base PRIVATE
         <algorithm> <chrono> <filesystem> <span> <thread> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
-    foreach(target hosts model topology plan planner doctor comm exec cuda sched text probe engine server cli inspan-calibrate)
+    foreach(target hosts model topology plan planner doctor comm exec cuda sched text probe engine server cli
+            inspan-calibrate inspan-cuda-bench)
         target_precompile_headers(${target} REUSE_FROM base)
     endforeach()
 endif()

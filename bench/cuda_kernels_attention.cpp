@@ -1,0 +1,132 @@
+// Times attention with the heads of Llama's 8B, over the choices that the lowering makes: splits in decode,
+// and the rows of a tile in prefill.
+#include <cstring>
+#include <numeric>
+
+#include "base/strings.h"
+#include "cuda_kernels.h"
+#include "plan/plan.h"
+
+namespace inspan::cuda {
+namespace {
+
+constexpr int kv_heads = 8;
+constexpr int group = 4;
+constexpr int head_size = 128;
+constexpr int heads = kv_heads * group;
+
+// Each sequence has `tokens` in the step, which are the last of its `context`.
+struct Step {
+    int sequences;
+    int tokens;
+    int context;
+    ggml_type cache_type;
+
+    Bytes plane_bytes() const { return kv_heads * page_cells * ggml_row_size(cache_type, head_size); }
+    int pages() const { return static_cast<int>(divide_up(context, page_cells)); }
+    Bytes cache_bytes() const { return 2 * plane_bytes() * pages() * sequences; }
+    std::string name() const {
+        return fmt::format("{} x {}, {}", sequences, context, ggml_type_name(cache_type));
+    }
+};
+
+// One head's part of a page. A quantised one has all its bytes, and then their steps.
+std::vector<std::byte> random_cells(ggml_type type) {
+    const std::vector<std::byte> blocks = random_rows(type, page_cells, head_size);
+    std::vector<std::byte> cells = blocks;
+    for (int64_t i = 0; type == GGML_TYPE_Q8_0 && i < page_cells * head_size / group_values; ++i) {
+        const std::byte* block = &blocks[i * (2 + group_values)];
+        std::memcpy(&cells[i * group_values], block + 2, group_values);
+        std::memcpy(&cells[page_cells * head_size + 2 * i], block, 2);
+    }
+    return cells;
+}
+
+// Of attention and of the merging of its splits.
+double attention_seconds(const Rig& rig, const Step& step, int tile_rows, int splits) {
+    std::vector<Place> places;
+    std::vector<QueryTile> tiles;
+    const int queries = step.tokens * group;
+    for (int sequence = 0; sequence < step.sequences; ++sequence) {
+        for (int position = step.context - step.tokens; position < step.context; ++position)
+            places.push_back({position, sequence * step.pages()});
+        for (int done = (queries - 1) / tile_rows * tile_rows; done >= 0; done -= tile_rows)
+            tiles.push_back({sequence * queries + done, std::min(tile_rows, queries - done)});
+    }
+    std::vector<int> pages(static_cast<size_t>(step.sequences) * step.pages());
+    std::iota(pages.begin(), pages.end(), 0);
+    const int rows = step.sequences * step.tokens;
+    const auto held = [&](const auto& values) { return rig.holding(std::as_bytes(std::span(values))); };
+    const Memory count = held(std::array{rows});
+    const Memory place_list = held(places), tile_list = held(tiles), page_table = held(pages);
+    const Memory query_rows = held(random_rows(GGML_TYPE_F16, rows * heads, head_size));
+    const Memory results(Memory::Kind::device, Bytes{4} * rows * heads * splits * head_size, "the benchmark");
+    const Memory log_sums(Memory::Kind::device, Bytes{4} * rows * heads * splits, "the benchmark");
+    const Memory output(Memory::Kind::device, Bytes{6} * rows * heads * head_size, "the benchmark");
+    const Activations merged =
+        lay_out_activations(output, {.quantised_weights = true}, rows, 1, heads * head_size);
+    return rig.seconds(Rig::Launches::captured, step.cache_bytes(), [&](uint8_t* keys) {
+        const Cache cache{
+            keys,      keys + step.plane_bytes(),       2 * step.plane_bytes(), page_table.at<int>(),
+            head_size, step.cache_type != GGML_TYPE_F16};
+        rig.gpu.attend({query_rows.at<uint16_t>(), cache, place_list.at<Place>(), tile_list.at<QueryTile>(),
+                        results.at<float>(), log_sums.at<float>(), group, head_size, tile_rows, 0, 0.088F},
+                       {std::ssize(tiles), kv_heads, splits});
+        rig.gpu.merge_splits({results.at<float>(), log_sums.at<float>(), nullptr, count.at<int>(), nullptr,
+                              merged, heads, 1, head_size, splits},
+                             rows);
+    });
+}
+
+std::vector<std::string> decode_row(const Rig& rig, const Step& step, const std::vector<int>& split_counts) {
+    std::vector<std::string> row{step.name()};
+    double best = INFINITY;
+    for (const int splits : split_counts) {
+        const double seconds = attention_seconds(rig, step, 16, splits);
+        best = std::min(best, seconds);
+        row.push_back(format_figure(1e6 * seconds));
+    }
+    row.push_back(rig.rate(step.cache_bytes(), best));
+    return row;
+}
+
+std::vector<std::string> prefill_row(const Rig& rig, const Step& step) {
+    std::vector<std::string> row{step.name()};
+    const double teraflops =
+        4e-12 * heads * head_size * step.tokens * (step.context - (step.tokens - 1) / 2.0);
+    for (const int tile_rows : {16, 32, 64}) {
+        const double seconds = attention_seconds(rig, step, tile_rows, 1);
+        row.push_back(
+            fmt::format("{} ({})", format_figure(1e6 * seconds), format_figure(teraflops / seconds)));
+    }
+    return row;
+}
+
+}  // namespace
+
+void time_attention(const Rig& rig) {
+    const auto split_counts = rig.small ? std::vector{1, 2} : std::vector{1, 2, 4, 8, 16, 32, 64};
+    const auto contexts = rig.small ? std::vector{512} : std::vector{512, 2048, 8192, 32768};
+    const int batch_tokens = rig.small ? 16 : 512;
+    Table decode{{"sequences x context"}};
+    for (const int splits : split_counts) decode[0].push_back(counted(splits, "split"));
+    decode[0].emplace_back("best GB/s");
+    Table prefill{{"sequences x context", "tiles of 16", "tiles of 32", "tiles of 64"}};
+    for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_Q8_0}) {
+        rig.fill_pool(random_cells(type));
+        for (const int sequences : {1, 32}) {
+            for (const int context : contexts) {
+                const Step step{sequences, 1, context, type};
+                if (step.cache_bytes() <= rig.pool.size())
+                    decode.push_back(decode_row(rig, step, split_counts));
+            }
+        }
+        for (const int context : contexts)
+            prefill.push_back(prefill_row(rig, {1, batch_tokens, context, type}));
+    }
+    show("Attention in decode: microseconds for a layer", decode);
+    show(fmt::format("Attention in prefill, {} tokens: microseconds for a layer (TFLOP/s)", batch_tokens),
+         prefill);
+}
+
+}  // namespace inspan::cuda
