@@ -1,4 +1,4 @@
-# The conda package. ./dev package supplies inspan's version, and each dependency's from environment.yml.
+# The conda package. ./dev package supplies inspan's version, and each dependency's from the environment files.
 package:
   name: inspan
   version: ${{ inspan_version }}
@@ -10,7 +10,9 @@ source:
 build:
   number: 0
   script:
-    - cmake -B build -G Ninja -DBUILD_TESTING=OFF -DCMAKE_UNITY_BUILD=ON -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_CXX_COMPILER=g++
+    - >
+      cmake -B build -G Ninja -DBUILD_TESTING=OFF -DCMAKE_UNITY_BUILD=ON -DCMAKE_PREFIX_PATH="$PREFIX"
+      -DCMAKE_CXX_COMPILER=g++ -DINSPAN_NVCC="$BUILD_PREFIX/bin/nvcc"
     - ninja -C build -j "$CPU_COUNT" inspan
     - install -D build/inspan "$PREFIX/bin/inspan"
     - packaging/install-completions "$PREFIX"
@@ -18,6 +20,9 @@ build:
 requirements:
   build:
     - cmake
+    # Only the kernels come from these. The driver, cuBLAS and NCCL are loaded at run time if they are there.
+    - cuda-cudart-dev
+    - cuda-nvcc-impl
     - gxx
     - mold
     - ninja
@@ -51,6 +56,8 @@ requirements:
     # inspan reads what MPICH's launcher prints, and sets UCX's variables.
     - mpich ==${{ mpich }}
     - ucx ==${{ ucx }}
+  ignore_run_exports:
+    from_package: [cuda-cudart-dev, cuda-nvcc-impl]
 
 tests:
   - package_contents:
@@ -61,7 +68,7 @@ tests:
         - share/zsh/site-functions/_inspan
   - script:
       - export INSPAN_CACHE="$PWD/cache"
-      - inspan --version | grep Vulkan
+      - inspan --version | grep 'CUDA, Vulkan'
       - inspan check synthetic:tiny --devices cpu:2
       - inspan check synthetic:tiny --devices cpu --hosts localhost,localhost
 
