@@ -42,13 +42,15 @@ def test_405b_and_671b_need_8_to_16_gpus(cli):
     assert cli.json("plan deepseek-v3 --quant FP8 --gpus 8xh200")["fits"]
 
 
-def test_160_all_reduces_of_16_kib(cli):
+# Our kernels keep a single token's terms as floats.
+@pytest.mark.parametrize(("backend", "kib"), [("ggml", 16), ("cuda", 32)])
+def test_160_all_reduces_of_16_kib_in_16_bits(cli, backend, kib):
     def sent(tokens):
-        plan = best(cli, f"{RIG} --tp 2 --wire bf16 --output-tokens {tokens}")
+        plan = best(cli, f"{RIG} --tp 2 --wire bf16 --backend {backend} --output-tokens {tokens}")
         assert plan["allreduces_per_token"] == 160
         return plan["ranks"][0]["sent_bytes"]
 
-    assert sent(11) - sent(10) == 160 * 16 * 1024
+    assert sent(11) - sent(10) == 160 * kib * 1024
 
 
 @pytest.mark.parametrize(
@@ -111,10 +113,11 @@ def test_the_oculink_rig_is_explained(cli):
         assert words in text
 
 
-def test_a_gpus_link_is_rounded_only_where_it_limits_the_speed(cli):
-    prompts = "--tp 2 --prompt-tokens 4000 --output-tokens 8"
+@pytest.mark.parametrize(("backend", "narrowest"), [("ggml", "bf16"), ("cuda", "q8")])
+def test_a_gpus_link_is_rounded_only_where_it_limits_the_speed(cli, backend, narrowest):
+    prompts = f"--backend {backend} --tp 2 --prompt-tokens 4000 --output-tokens 8"
     slow = RIG.replace("oculink", "usb4")
     chosen, exact = best(cli, f"{slow} {prompts}"), best(cli, f"{slow} {prompts} --wire f32")
-    assert chosen["wire"] == "bf16" and chosen["prefill_tok_s"] > 1.02 * exact["prefill_tok_s"]
-    assert best(cli, f"{RIG} --tp 2")["wire"] == "f32"
+    assert chosen["wire"] == narrowest and chosen["prefill_tok_s"] > 1.02 * exact["prefill_tok_s"]
+    assert best(cli, f"{RIG} --backend {backend} --tp 2")["wire"] == "f32"
     assert best(cli, f"{RIG.replace('oculink', 'pcie4x16')} {prompts}")["wire"] == "f32"

@@ -179,6 +179,30 @@ void add_transfers(Cost& cost, const ExpertConfig& experts, const Plan& plan, co
     if (work.gathered.weights > 0) add(own.outputs, step.outputs, 1, 1);
 }
 
+// A row on its way through host memory. Within one host, only a GPU's own link limits it.
+double host_row_bytes(const Setting& setting, const Plan& plan, const StageModel& model, Wire on_own_link) {
+    const int64_t width = setting.spec.config.width;
+    const bool rounds = model.workers[0].device->is_cpu || setting.topology.hosts() > 1;
+    return static_cast<double>(setting.engine.is_inspan()
+                                   ? wire_bytes(rounds ? plan.wire : on_own_link, width)
+                                   : setting.engine.activation_bytes * width);
+}
+
+double device_row_bytes(const Setting& setting, const Plan& plan, double rows) {
+    return cuda::LinkSizes(setting.spec.config, plan).row_bytes(static_cast<int64_t>(rows));
+}
+
+double summed_row_bytes(const Setting& setting, const Plan& plan, const StageModel& model, double rows) {
+    const bool is_narrowed = plan.wire != Wire::f32 && rows >= least_narrowed_rows;
+    // ggml narrows no further than to bf16.
+    if (!model.sums_on_devices)
+        return host_row_bytes(setting, plan, model, is_narrowed && plan.ep == 1 ? Wire::bf16 : Wire::f32);
+    // The catalog's curve is a ring's, and NCCL has no q8. Fetching all other terms moves tp / 2 times as
+    // much.
+    const bool lacks_ring = is_narrowed && plan.wire == Wire::q8 && !model.workers[0].device->link.measured;
+    return device_row_bytes(setting, plan, rows) * (lacks_ring ? plan.tp() / 2.0 : 1);
+}
+
 Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage, const StepShape& step) {
     const StageModel& model = layout.stages[stage];
     Cost cost;
@@ -188,29 +212,18 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
                              : catalog_cost(setting, layout.plan, worker, step, !model.sums_on_devices);
         if (own.total() > cost.total()) cost = own;
     }
-    const int64_t width = setting.spec.config.width;
-    // Within one host only a GPU's large terms are narrowed: by our kernels to the wire's format, and by ggml
-    // to bf16.
     const Plan& plan = layout.plan;
-    const bool rounds = model.workers[0].device->is_cpu || setting.topology.hosts() > 1;
-    const Wire narrowest = model.sums_on_devices                    ? plan.wire
-                           : plan.wire != Wire::f32 && plan.ep == 1 ? Wire::bf16
-                                                                    : Wire::f32;
-    const auto bytes_of_row = [&](Wire on_own_link) {
-        return static_cast<double>(setting.engine.is_inspan()
-                                       ? wire_bytes(rounds ? plan.wire : on_own_link, width)
-                                       : setting.engine.activation_bytes * width);
-    };
-    const double row_bytes = bytes_of_row(Wire::f32);
     const Work& work = model.workers[0].work;
-    const double reduced_bytes = bytes_of_row(step.tokens >= least_narrowed_rows ? narrowest : Wire::f32) /
-                                 setting.engine[Constant::reduce_rate];
+    const double row_bytes = host_row_bytes(setting, plan, model, Wire::f32);
+    const double reduced_bytes =
+        summed_row_bytes(setting, plan, model, step.tokens) / setting.engine[Constant::reduce_rate];
     add_exchanges(cost, model.reduce, step.tokens * reduced_bytes, work.all.reductions);
     add_exchanges(cost, model.reduce, std::max(step.outputs, 1.0) * reduced_bytes,
                   work.outputs.reductions * std::min(step.outputs, 1.0));
     add_exchanges(cost, model.handoff, own_part(plan, step).tokens * row_bytes, 1);
     if (plan.form == ExpertForm::split) {
-        add_transfers(cost, setting.spec.config.experts, plan, model, step, row_bytes);
+        add_transfers(cost, setting.spec.config.experts, plan, model, step,
+                      model.sums_on_devices ? device_row_bytes(setting, plan, step.tokens) : row_bytes);
     } else if (const DeviceSpec& device = *model.workers[0].device;
                setting.engine.is_inspan() && plan.ep > 1 && device.backend == backends::ggml) {
         // The host reads the routes, to list the visits to each GPU's experts.
@@ -245,8 +258,7 @@ Cost& Cost::add(const Cost& other, double times) {
 }
 
 Cost stage_cost(const Setting& setting, const Layout& layout, size_t stage, const StepShape& step) {
-    const bool is_captured = layout.stages[stage].sums_on_devices && step.tokens <= cuda::most_captured_rows;
-    if (!layout.plan.overlaps(step.tokens) || is_captured)
+    if (!layout.runs_in_halves(stage, step.tokens))
         return with_reading_ahead(setting, layout, stage, plain_stage_cost(setting, layout, stage, step));
     const StepShape half{step.tokens / 2, step.outputs / 2, std::max(step.sequences / 2, 1.0), step.context,
                          step.busy};

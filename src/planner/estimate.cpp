@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "plan/cuda_memory.h"
 #include "planner/traffic.h"
 
 namespace inspan {
@@ -106,18 +107,27 @@ std::vector<Bytes> sent_bytes(const Setting& setting, const Layout& layout, cons
     for (int rank = 0; rank < plan.ranks(); ++rank) {
         const int member = rank % plan.tp();
         const bool last = rank / plan.tp() == plan.pp() - 1;
-        const Work& work = layout.stages[rank / plan.tp()].workers[0].work;
+        const int stage = rank / plan.tp();
+        const Work& work = layout.stages[stage].workers[0].work;
+        const bool on_devices = layout.stages[stage].sums_on_devices;
+        const bool has_rows = member % plan.arenas() == 0;
+        // Our CUDA backend counts each of a rank's own rows once for every other member.
+        const auto to_all = [&](int64_t rows) {
+            return has_rows ? (plan.tp() - 1) * rows * cuda::LinkSizes(spec.config, plan).row_bytes(rows) : 0;
+        };
         const auto exchanged = [&](const RowWork& path, int64_t rows) {
             if (plan.form == ExpertForm::split)
-                return path.dispatches * dispatched_bytes(spec.config, plan, rank, rows);
+                return path.dispatches *
+                       (on_devices ? 2 * to_all(rows) : dispatched_bytes(spec.config, plan, rank, rows));
             const auto group = std::span(hosts).subspan(rank - member, plan.tp());
             const auto summed = [&](int64_t some) {
-                return all_reduce_sent_bytes(plan.wire, some * spec.config.width, group, member);
+                return on_devices ? to_all(some)
+                                  : all_reduce_sent_bytes(plan.wire, some * spec.config.width, group, member);
             };
-            return path.reductions *
-                   (plan.overlaps(rows) ? summed(rows / 2) + summed(rows - rows / 2) : summed(rows));
+            return path.reductions * (layout.runs_in_halves(stage, static_cast<double>(rows))
+                                          ? summed(rows / 2) + summed(rows - rows / 2)
+                                          : summed(rows));
         };
-        const bool has_rows = member % plan.arenas() == 0;
         for (const auto& [tokens, count] : steps) {
             sent[rank] +=
                 count * (exchanged(work.all, tokens) +
@@ -126,8 +136,8 @@ std::vector<Bytes> sent_bytes(const Setting& setting, const Layout& layout, cons
         sent[rank] += workload.output_tokens * exchanged(work.outputs, 1);
         if (!last) continue;
         // Each member but the first offers its best token and logit, after the first has sent it the row.
-        sent[rank] += workload.output_tokens *
-                      (member > 0 ? 8 : (plan.arenas() - 1) * wire_bytes(plan.wire, spec.config.width));
+        const Bytes row = on_devices ? to_all(1) : (plan.tp() - 1) * wire_bytes(plan.wire, spec.config.width);
+        sent[rank] += workload.output_tokens * (member > 0 ? 8 : plan.arenas() > 1 ? row : 0);
     }
     return sent;
 }

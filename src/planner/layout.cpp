@@ -47,6 +47,16 @@ Curve staging_curve(const Topology& topology, std::span<const DeviceSpec> group)
     return handoff_curve(topology, neighbours, neighbours);
 }
 
+// For the stage that starts at that rank.
+bool sums_on_devices(const Setting& setting, const Plan& plan, size_t first_rank) {
+    const auto is_ours = [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); };
+    for (size_t first = first_rank; first < setting.topology.devices.size(); first += plan.ranks()) {
+        const auto group = std::span(setting.topology.devices).subspan(first, plan.tp());
+        if (group.front().host != group.back().host || !std::ranges::all_of(group, is_ours)) return false;
+    }
+    return plan.tp() <= cuda::most_members;
+}
+
 struct Lowered {
     Work work;
     RankMemory memory;
@@ -85,6 +95,10 @@ int64_t Layout::all_reduces_per_token() const {
     return count;
 }
 
+bool Layout::runs_in_halves(size_t stage, double tokens) const {
+    return plan.overlaps(tokens) && !(stages[stage].sums_on_devices && tokens <= cuda::most_captured_rows);
+}
+
 Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
     Layout layout{std::move(plan), {}, {}, INT64_MAX};
     const Plan& placed = layout.plan;
@@ -94,11 +108,7 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
                                                              round_up(placed.capacity.context, page_cells);
     for (const Stage& stage : placed.stages) {
         StageModel& model = layout.stages.emplace_back();
-        const auto group = std::span(setting.topology.devices).subspan(layout.ranks.size(), placed.tp());
-        model.sums_on_devices =
-            group.front().host == group.back().host && placed.tp() <= cuda::most_members &&
-            std::ranges::all_of(group,
-                                [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); });
+        model.sums_on_devices = sums_on_devices(setting, placed, layout.ranks.size());
         std::map<std::vector<int64_t>, Lowered> seen;
         for (const Share& share : stage.shares) {
             const int rank = static_cast<int>(layout.ranks.size());
@@ -107,13 +117,15 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
             if (is_new) lowered = lower_rank(setting, placed, rank);
             RankMemory memory = lowered.memory;
             memory.available_bytes = INT64_MAX;
+            memory.activation_bytes = 0;
             for (size_t index = rank; index < setting.topology.devices.size(); index += placed.ranks()) {
                 const DeviceSpec& device = setting.topology.devices[index];
                 memory.overhead_bytes = overhead_of(device, setting.engine);
-                memory.activation_bytes =
+                const Bytes working_bytes =
                     setting.runs_our_cuda(device)
                         ? lowered.cuda_bytes
                         : lowered.memory.activation_bytes + (device.is_cpu ? 0 : mask_bytes);
+                memory.activation_bytes = std::max(memory.activation_bytes, working_bytes);
                 const Bytes usable =
                     std::min(usable_bytes(device, setting.engine), caps.empty() ? INT64_MAX : caps[index]);
                 memory.available_bytes = std::min(memory.available_bytes, usable + memory.overhead_bytes);
@@ -149,7 +161,8 @@ void reconnect(Layout& layout, const Topology& topology) {
                                               ? measured_device_sum_curve(group)
                                               : all_reduce_curve(topology, group));
             } else {
-                keep_slower(model.staging, staging_curve(topology, group));
+                keep_slower(model.staging, model.sums_on_devices ? device_exchange_curve(topology, group)
+                                                                 : staging_curve(topology, group));
                 const int hosts = group.back().host - group.front().host + 1;
                 if (hosts > 1) keep_slower(model.network, handoff_curve(topology, group, group));
                 model.remote_part =

@@ -36,11 +36,11 @@ struct StageModel {
     };
 
     std::vector<Worker> workers;   // each different pair of a device and a share, once
-    bool sums_on_devices = false;  // all run our CUDA kernels, in one host
+    bool sums_on_devices = false;  // all run our CUDA kernels, each replica in one host
     Curve reduce;                  // of the slowest replica
     Curve handoff;                 // to the next stage
-    // Where sequences are split, what one rank sends passes through host memory, and a part of it then
-    // over the network.
+    // Where sequences are split, what one rank sends passes through host memory, unless it stays on the
+    // devices, and a part of it then over the network.
     Curve staging;
     Curve network;
     double remote_part = 0;
@@ -54,6 +54,8 @@ struct Layout {
 
     Bytes shortfall() const;  // of the fullest rank; 0 or less if all fit
     int64_t all_reduces_per_token() const;
+    // Our CUDA backend keeps a step whole if it has a graph for it.
+    bool runs_in_halves(size_t stage, double tokens) const;
     // Of that length, that `pool_cells` hold.
     int64_t pool_sequences(int64_t context) const {
         return pool_cells / plan.arenas() / round_up(context, page_cells) * plan.arenas();

@@ -141,6 +141,11 @@ Curve measured_device_sum_curve(Group group) {
     });
 }
 
+Curve device_exchange_curve(const Topology& topology, Group group) {
+    return group[0].link.measured && share_a_fabric(group) ? group[0].fabric.up
+                                                           : handoff_curve(topology, group, group);
+}
+
 Curve handoff_curve(const Topology& topology, Group from, Group to) {
     if (from.front().host != to.back().host) {
         const size_t senders = std::min(from.size(), topology.devices.size() / topology.hosts());

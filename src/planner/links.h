@@ -19,7 +19,9 @@ Link limiting_link(const Topology& topology);
 // The same hardware with another link in that place.
 Topology with_limiting_link(Topology topology, const Link& link, bool is_fabric);
 
-// The all-reduce of our CUDA backend, for probed devices of one host.
+// For devices of one host that run our CUDA backend: an all-reduce, if they were probed,
 Curve measured_device_sum_curve(std::span<const DeviceSpec> group);
+// and the rows that one of them sends to the others.
+Curve device_exchange_curve(const Topology& topology, std::span<const DeviceSpec> group);
 
 }  // namespace inspan

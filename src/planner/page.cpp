@@ -240,8 +240,10 @@ std::string sweep_figure(const Report& report) {
 
 std::string render_page(const Report& report) {
     const Workload& workload = report.demand.workload;
-    std::string body = element("h1", describe_model(report)) +
-                       element("p", describe_hardware(report.setting.topology), "soft") +
+    const std::string priced = describe_backends(report.setting);
+    const std::string hardware =
+        describe_hardware(report.setting.topology) + (priced.empty() ? "" : "; backend: " + priced);
+    std::string body = element("h1", describe_model(report)) + element("p", hardware, "soft") +
                        element("p", describe_verdict(report), "verdict") + element("h2", "Topology") +
                        topology_figure(report.setting.topology) + element("h2", "Memory of each device") +
                        memory_figure(report) +

@@ -102,6 +102,7 @@ Json candidate_to_json(const Report& report, const Candidate& candidate) {
         const size_t rank = ranks.size() % layout.ranks.size();
         Json& entry = ranks.emplace_back(Json::object());
         entry["device"] = device.name;
+        if (report.setting.engine.is_inspan()) entry["backend"] = device.backend;
         entry["weight_bytes"] = layout.ranks[rank].weight_bytes;
         entry["kv_bytes"] = layout.ranks[rank].kv_bytes;
         entry["activation_bytes"] = layout.ranks[rank].activation_bytes;
@@ -165,6 +166,17 @@ std::string describe_model(const Report& report) {
     return fmt::format("{} in {} ({})", spec.config.name, describe_types(spec), format_bytes(spec.bytes()));
 }
 
+std::string describe_backends(const Setting& setting) {
+    if (!setting.engine.is_inspan()) return "";
+    const std::vector<DeviceSpec>& devices = setting.topology.devices;
+    const int64_t ours = std::ranges::count(devices, backends::cuda, &DeviceSpec::backend);
+    const int64_t others = std::ranges::count(devices, backends::ggml, &DeviceSpec::backend);
+    constexpr const char* own = "cuda (inspan's own kernels)";
+    if (ours > 0 && others > 0)
+        return fmt::format("{} on {}, and ggml on {}", own, counted(ours, "GPU"), others);
+    return ours > 0 ? own : others > 0 ? backends::ggml : "";
+}
+
 std::string describe_verdict(const Report& report) {
     const Candidate& best = report.best();
     const std::string load = fmt::format(
@@ -195,9 +207,13 @@ std::string describe_accuracy(const Report& report) {
             "Speeds are predictions for {}. Four in five published measurements that were left out of the "
             "fit fall within such ranges.",
             engine.name);
-    const char* source = report.setting.topology.devices[0].is_measured()
-                             ? "a probe"
-                             : "published figures for llama.cpp, whose kernels inspan uses";
+    const std::vector<DeviceSpec>& devices = report.setting.topology.devices;
+    const char* source =
+        devices[0].is_measured() ? "a probe"
+        : std::ranges::any_of(devices, &DeviceSpec::runs_our_cuda)
+            ? "published figures for llama.cpp. The cuda backend's kernels are unmeasured, so "
+              "they are priced at the speed of llama.cpp's, with sums that stay on the GPUs"
+            : "published figures for llama.cpp, whose kernels the ggml backend uses";
     return std::string(
         trim(fmt::format("Speeds are predictions from {}. inspan has never been timed on a GPU, so the "
                          "ranges are a judgement. {}",
@@ -281,8 +297,11 @@ std::string explain_choice(std::span<const Candidate> candidates) {
 
 std::string format_report(const Report& report) {
     const Workload& workload = report.demand.workload;
-    std::string text = format_table(
-        {{"model", describe_model(report)}, {"hardware", describe_hardware(report.setting.topology)}});
+    Table heading{{"model", describe_model(report)},
+                  {"hardware", describe_hardware(report.setting.topology)}};
+    if (const std::string priced = describe_backends(report.setting); !priced.empty())
+        heading.push_back({"backend", priced});
+    std::string text = format_table(heading);
     text += "\n" + wrap(describe_verdict(report));
     const auto section = [&](const std::string& title, const Table& table) {
         text += fmt::format("\n{}\n{}", title, format_table(table, "  "));

@@ -23,6 +23,8 @@ using Table = std::vector<std::vector<std::string>>;
 
 // The parts that the text and the page share.
 std::string describe_model(const Report& report);
+// Empty for another engine, and for CPUs alone.
+std::string describe_backends(const Setting& setting);
 std::string describe_verdict(const Report& report);
 std::string describe_accuracy(const Report& report);
 std::vector<std::string> describe_limits(const Report& report);

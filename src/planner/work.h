@@ -29,8 +29,7 @@ struct Work {
     RowWork outputs;    // only tokens whose logits are wanted
     Products gathered;  // the output head, where sequences are split
     int64_t ops = 0;
-    int64_t cuda_kernels =
-        0;  // of a small step, in which our CUDA backend joins the lesser operations to these
+    int64_t cuda_kernels = 0;  // that our CUDA backend fuses those into, in a small step
     int64_t layers = 0;
     int64_t expert_layers = 0;
     int64_t held_experts = 0;

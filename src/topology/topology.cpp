@@ -45,6 +45,8 @@ bool is_sound(const MeasuredSpeed& speed) {
 }
 
 bool has_sound_speeds(const DeviceSpec& device) {
+    if (!device.passed_over.products.empty() && !(device.is_measured() && is_sound(device.passed_over)))
+        return false;
     if (device.is_measured()) return is_sound(device.measured);
     return is_rate(device.bandwidth) && is_rate(device.flops) && is_rate(device.half_flops) &&
            (device.fp8_flops == 0 || is_rate(device.fp8_flops));
