@@ -43,11 +43,12 @@ else()
     target_link_libraries(inspan-fuzz PRIVATE base)
 endif()
 
-# Libraries that take the place of NVIDIA's.
+# Libraries that take the place of NVIDIA's, and of ggml's CUDA backend.
 file(GLOB stand_ins CONFIGURE_DEPENDS stand_ins/*.cpp)
 foreach(source ${stand_ins})
     get_filename_component(name ${source} NAME_WE)
     add_library(${name} MODULE ${source})
+    target_include_directories(${name} SYSTEM PRIVATE ${GGML_INCLUDE_DIR})
     add_dependencies(inspan-tests ${name})
 endforeach()
 

@@ -51,5 +51,18 @@ TEST(Probe, MeasuresGpusAndThePlannerUsesThem) {
     EXPECT_GT(plan["plans"][0]["decode_tok_s"], 0);
 }
 
+TEST(Probe, ASavedTopologyKeepsBothBackendsAndThePeerLink) {
+    const Folder folder;
+    const Path released = Path(REFERENCE_FOLDER).parent_path() / "released/topology.json";
+    Topology topology = parse_topology(read_bytes(released), "");
+    DeviceSpec& device = topology.devices[1];
+    device.backend = backends::cuda;
+    device.passed_over = device.measured;
+    device.passed_over.step_s *= 3;
+    device.fabric = device.link;
+    save_topology(folder / "rig.json", topology);
+    EXPECT_EQ(Json(parse_topology(read_bytes(folder / "rig.json"), "")), Json(topology));
+}
+
 }  // namespace
 }  // namespace inspan::test

@@ -5,8 +5,11 @@
 
 #include "comm/group.h"
 #include "engine/ggml_sums.h"
+#include "engine/overlap.h"
 #include "exec/ggml_nccl.h"
 #include "exec/gpu_memory.h"
+#include "kernels/wire_codec.h"
+#include "plan/partition.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -187,6 +190,69 @@ TEST_F(SumPaths, NcclIsNotTriedForTwoRanksOnOneCard) {
     devices[1].host = 1;
     EXPECT_EQ(warnings(nullptr, {}), "");
     EXPECT_THAT(tried, testing::ElementsAre(nccl_path)) << "each host has a CUDA0";
+}
+
+// Like NCCL, this waits for the backend, and then sums the two members' tensors where they are.
+DeviceSum sum_on_gpus(DeviceReducer& reducer, int member) {
+    return [&reducer, member](ggml_backend_t backend, ggml_tensor* tensor) {
+        ggml_backend_synchronize(backend);
+        return reducer.reduce(member, tensor);
+    };
+}
+
+bool add_on_gpus(ggml_tensor** tensors) {
+    const Wire wire = tensors[0]->type == GGML_TYPE_BF16 ? Wire::bf16 : Wire::f32;
+    std::vector<std::byte> bytes(ggml_nbytes(tensors[0]));
+    std::vector<float> sum(ggml_nelements(tensors[0]));
+    for (ggml_tensor* tensor : std::span(tensors, 2)) {
+        ggml_backend_tensor_get(tensor, bytes.data(), 0, bytes.size());
+        kernels::decode(wire, bytes.data(), sum, true);
+    }
+    kernels::encode(wire, sum, bytes.data());
+    for (ggml_tensor* tensor : std::span(tensors, 2))
+        ggml_backend_tensor_set(tensor, bytes.data(), 0, bytes.size());
+    return true;
+}
+
+TEST(DeviceSums, KeepTheNarrowWireAndTheOverlap) {
+    const Folder folder;
+    const ModelFile model(write_model(folder, awkward_spec("qwen2", "F16")));
+    const ModelConfig& config = model.spec().config;
+    const std::vector<Token> tokens = random_tokens(2 * least_narrowed_rows, config.vocabulary);
+    Plan plan{partition(model.spec(), 2, std::vector{1.0, 1.0}, 1, ExpertForm::mirrored),
+              {page_cells, 1, std::ssize(tokens), GGML_TYPE_F16, 1},
+              Wire::bf16};
+    plan.overlap_from = 2;
+    const Step step{{tokens, {{.tokens = std::ssize(tokens), .wants_logits = true}}}, {Draw{}}};
+    std::vector<float> hidden(tokens.size() * config.width);
+    model.read_embeddings(tokens, hidden);
+
+    int64_t narrow_sums = 0;
+    DeviceReducer reducer(2, [&](ggml_tensor** tensors) {
+        narrow_sums += tensors[0]->type == GGML_TYPE_BF16;
+        return add_on_gpus(tensors);
+    });
+    const std::vector<Device> devices = find_devices("Vulkan0,Vulkan1", 0, 0);
+    const std::array gpus{open_gpu(devices[0]), open_gpu(devices[1])};
+    Mailboxes mailboxes(2);
+    std::vector<float> logits(config.vocabulary);
+    on_each_rank(2, [&](int member) {
+        const RankProgram program = lower(model.spec(), plan, member);
+        Pulse pulse;
+        const auto executor =
+            make_gpu_executor({model, program, pulse}, gpus[member].get(),
+                              {.of_halves = sum_on_gpus(reducer, member), .narrows = true}, {member, 2});
+        Endpoint first(mailboxes, member), second(mailboxes, member, 1);
+        Group group(first, {0, 2}, plan.wire);
+        Timeline timeline(false);
+        Overlap overlap(program, *executor, group, second, {0, 2}, plan.wire, timeline);
+        std::ranges::copy(overlap.run(step, hidden).back()->host(program.result),
+                          logits.begin() + program.vocabulary.begin);
+        EXPECT_EQ(first.sent_bytes() + second.sent_bytes(), 0);
+    });
+    // Both halves have two in each layer, but only one row goes on from the last attention.
+    EXPECT_GE(narrow_sums, 2 * 2 * (config.layers - 1));
+    EXPECT_LT(relative_error(logits, reference_logits(model.path(), tokens, 1).rows[0]), gpu_limit);
 }
 
 class FaultyNccl : public testing::TestWithParam<std::pair<const char*, const char*>> {};

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/placement.h"
 #include "doctor/hardware.h"
+#include "engine/backends.h"
 #include "engine/host.h"
 #include "planner/batch.h"
 #include "planner/emit.h"
@@ -56,19 +57,6 @@ Topology find_topology(const PlanOptions& options, const HardwareCatalog& catalo
     return repeat_host(catalog, std::move(topology), nodes, flags.network);
 }
 
-void force_backend(Topology& topology, const std::string& backend) {
-    for (DeviceSpec& device : topology.devices) {
-        if (device.is_cpu || device.backend == backend) continue;
-        if (device.is_measured() ? device.passed_over.products.empty() : backend == backends::cuda) {
-            throw bad_input(
-                "--backend {} cannot be priced for {} ({}), which {}", backend, device.name, device.model,
-                device.is_measured() ? "was not probed with it" : "is no NVIDIA GPU of Turing or later");
-        }
-        device.backend = backend;
-        std::swap(device.measured, device.passed_over);
-    }
-}
-
 // A request that the user did not state shrinks to the context; one that they did must fit it.
 Demand complete_demand(const PlanOptions& options, const ModelConfig& config) {
     Demand demand = options.placement.demand;
@@ -85,9 +73,10 @@ Demand complete_demand(const PlanOptions& options, const ModelConfig& config) {
 }
 
 void plan_batch(const PlanOptions& options, const HardwareCatalog& catalog) {
-    if (!options.model.empty() || options.gpus || options.json)
+    if (!options.model.empty() || options.gpus || options.json || !options.placement.devices.backend.empty())
         throw bad_input(
-            "--batch takes everything from its file, and prints CSV; leave out the model, --gpus and --json");
+            "--batch takes everything from its file, and prints CSV; leave out the model, --gpus, --backend "
+            "and --json");
     CsvTable table = parse_csv(read_text(options.batch_path, 16 * mebibyte), "metric", options.batch_path);
     predict_rows(table, catalog);
     std::string text = format_csv_row(table.header, ',');
@@ -113,11 +102,13 @@ void plan(const PlanOptions& options) {
         throw bad_input("--emit takes vllm, sglang or llama.cpp, and replaces --engine");
     if (!options.save_path.empty() && !engine.is_inspan())
         throw bad_input("--save keeps a plan for inspan itself, not for {}", engine.name);
+    const std::string& backend = options.placement.devices.backend;
+    if (!backend.empty() && !engine.is_inspan())
+        throw bad_input("--backend chooses among inspan's own, so it means nothing for {}", engine.name);
     const ModelOutline model = outline_model(options.model, options.format);
     const Demand demand = complete_demand(options, model.spec.config);
     Topology topology = find_topology(options, catalog);
-    if (const std::string& backend = options.placement.devices.backend; !backend.empty())
-        force_backend(topology, backend);
+    if (engine.is_inspan()) suit_backends(topology, model.spec, backend);
     if (!engine.is_inspan() && topology.devices[0].is_measured())
         throw bad_input("a probe times inspan's own kernels; to plan for {}, name the GPUs with --gpus",
                         engine.name);

@@ -19,7 +19,10 @@ struct TinyModel {
     const char* config;
     bool quantised;
     ggml_type cache_type;
-    double limit;                // on a row's squared error over its squares: a few times what rounding gives
+    // On a row's squared error over its squares: at least five times the worst that rounding gives.
+    double limit;
+    // Of the weights. With experts, it must keep every routing_margin above 0.1, far beyond any rounding.
+    uint64_t seed;
     std::vector<int64_t> steps;  // their tokens, which reach each of the kernels for products
 };
 
@@ -31,7 +34,8 @@ const std::array<TinyModel, 2> tiny_models{{
      true,
      GGML_TYPE_Q8_0,
      4e-3,
-     {9, 5, 3, 2, 1}},
+     0,
+     {least_cublas_rows, 9, 5, 3, 2, 1}},
     {"experts and latent attention",
      R"({"model_type": "deepseek_v3", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64,
          "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64, "max_position_embeddings": 256,
@@ -40,7 +44,8 @@ const std::array<TinyModel, 2> tiny_models{{
          "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32, "attention_bias": false})",
      false,
      GGML_TYPE_F16,
-     2e-5,
+     1e-4,
+     247,
      {least_cublas_rows, 9, 1}},
 }};
 
@@ -59,9 +64,9 @@ ModelSpec spec_of(const TinyModel& tiny) {
 }
 
 // Quantising takes long, so each tensor has only a few different blocks.
-ModelFile generate_tiny(const ModelSpec& spec) {
+ModelFile generate_tiny(const ModelSpec& spec, uint64_t seed) {
     std::vector<std::vector<std::byte>> tensors;
-    uint64_t counter = 0;
+    uint64_t counter = seed << 32;
     for (const TensorSpec& tensor : spec.tensors) {
         const int64_t block = ggml_blck_size(tensor.type);
         const size_t block_bytes = ggml_type_size(tensor.type);
@@ -70,6 +75,8 @@ ModelFile generate_tiny(const ModelSpec& spec) {
             value = (static_cast<float>(mix_bits(++counter) >> 40) * 0x1p-23F - 1) * 1.7F /
                     std::sqrt(static_cast<float>(tensor.columns));
             if (tensor.role == Role::norm) value += 1;
+            // A larger bias would send all tokens to the same experts.
+            if (tensor.name.ends_with("exp_probs_b.bias")) value /= 8;
         }
         std::vector<std::byte> pool(values.size() / block * block_bytes);
         encode_rows(tensor.type, values, std::ssize(values), pool.data());
@@ -114,7 +121,7 @@ bool finds_candidates(Executor& executor, const Assignment& assignment, const Ba
 }
 
 std::string compare_tiny(const Gpu& gpu, const TinyModel& tiny) {
-    const ModelFile model = generate_tiny(spec_of(tiny));
+    const ModelFile model = generate_tiny(spec_of(tiny), tiny.seed);
     const int64_t vocabulary = model.spec().config.vocabulary;
     const Plan plan{partition(model.spec(), 1, std::vector{1.0}, 1, ExpertForm::mirrored),
                     {page_cells, 1, tiny.steps.front(), tiny.cache_type, most_vector_rows + 1}};
@@ -155,7 +162,7 @@ Verdict check_gpu(const GpuInfo& info) {
             if (std::string problem = compare_tiny(gpu, tiny); !problem.empty()) return {std::move(problem)};
         }
         // By now cuBLAS has loaded its own kernels.
-        return {"", gpu.context().free_bytes()};
+        return {"", gpu.context().free_bytes(), Context(info.ordinal)};
     } catch (const Error& error) {
         return {error.what()};
     }

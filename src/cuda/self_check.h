@@ -2,6 +2,8 @@
 // and of attention, and every kernel but those that need a second device.
 #pragma once
 
+#include <optional>
+
 #include "cuda/driver.h"
 
 namespace inspan::cuda {
@@ -9,9 +11,9 @@ namespace inspan::cuda {
 struct Verdict {
     std::string problem;  // "" if our kernels can be used
     Bytes free_bytes = 0;
+    std::optional<Context> context;  // the one that they ran in, if they can
 };
 
-// It leaves no context open.
 Verdict check_gpu(const GpuInfo& info);
 
 }  // namespace inspan::cuda

@@ -9,9 +9,11 @@
 namespace inspan {
 namespace {
 
+constexpr const char* built_without_kernels = "this program was built without nvcc";
+
 class CheckedGpus final : public GpuFinder {
 public:
-    explicit CheckedGpus(std::string backend) : backend_(std::move(backend)) {}
+    explicit CheckedGpus(std::string forced) : forced_(std::move(forced)) {}
 
     std::vector<Device> all() override {
         std::vector<Device> devices;
@@ -20,24 +22,29 @@ public:
             try {
                 devices.push_back(checked(info));
             } catch (const Error& error) {
-                if (backend_ == backends::cuda) throw;
-                note("warning: {}", error.what());
+                if (forced_ == backends::cuda) throw;
+                note("warning: {}, so {} is left out", error.what(), info.name());
             }
         }
-        if (devices.empty() && backend_ == backends::cuda)
-            throw bad_input("--backend cuda {}", what_is_missing());
-        return devices.empty() ? GpuFinder::all() : devices;
+        if (devices.empty() && forced_ != backends::cuda) devices = GpuFinder::all();
+        if (devices.empty()) explain_absence();
+        return devices;
     }
 
     Device named(const std::string& name) override {
+        const auto is_it = [&](const cuda::GpuInfo& info) { return name_key(info.name()) == name_key(name); };
         for (const cuda::GpuInfo& info : own_gpus()) {
-            if (name_key(info.name()) == name_key(name)) return checked(info);
+            if (is_it(info)) return checked(info);
         }
         const bool is_cuda = name_key(name).starts_with("cuda");
-        if (backend_ == backends::cuda && (!is_cuda || own_gpus().empty()))
-            throw bad_input("--backend cuda {}", is_cuda ? what_is_missing() : "cannot run " + name);
-        if (backend_ == backends::ggml && is_cuda && !ggml_lists(name) && !cuda::list_gpus().empty())
-            throw bad_input("this build of ggml has no {}; leave out --backend ggml", name);
+        if (forced_ == backends::cuda && !is_cuda)
+            throw bad_input("--backend cuda runs only the devices CUDA0, CUDA1 and so on, not {}", name);
+        if (forced_ == backends::cuda && own_gpus().empty()) explain_absence();
+        if (is_cuda && !ggml_lists(name) && std::ranges::any_of(cuda::list_gpus(), is_it)) {
+            throw bad_input("this build of ggml has no {}{}", name,
+                            cuda::has_kernels() ? "; leave out --backend ggml"
+                                                : fmt::format(", and {}", built_without_kernels));
+        }
         return GpuFinder::named(name);
     }
 
@@ -50,14 +57,29 @@ public:
     }
 
 private:
-    static std::string what_is_missing() {
-        return cuda::list_gpus().empty() ? "needs an NVIDIA GPU and its driver, and this host shows none"
-                                         : "needs kernels, and this program was built without nvcc";
+    // No GPU can be used. The CPU may take over only if no backend was asked for.
+    void explain_absence() const {
+        const bool has_nvidia = !cuda::list_gpus().empty();
+        if (forced_ == backends::ggml) {
+            throw bad_input("--backend ggml needs a GPU, and this build of ggml finds none{}",
+                            has_nvidia ? "; it has no CUDA, so leave the flag out" : "");
+        }
+        if (forced_.empty()) {
+            if (has_nvidia && !cuda::has_kernels())
+                note("warning: the NVIDIA GPUs are left out: {}, and its ggml has no CUDA",
+                     built_without_kernels);
+            return;
+        }
+        if (!has_nvidia)
+            throw bad_input("--backend cuda needs an NVIDIA GPU and its driver, and this host shows none");
+        if (!cuda::has_kernels())
+            throw bad_input("--backend cuda needs kernels, and {}", built_without_kernels);
+        throw bad_input("an integrated GPU is used only by name; add --devices CUDA0");
     }
 
     std::vector<cuda::GpuInfo> own_gpus() const {
-        return backend_ != backends::ggml && cuda::has_kernels() ? cuda::list_gpus()
-                                                                 : std::vector<cuda::GpuInfo>();
+        return forced_ != backends::ggml && cuda::has_kernels() ? cuda::list_gpus()
+                                                                : std::vector<cuda::GpuInfo>();
     }
 
     bool ggml_lists(const std::string& name) {
@@ -66,9 +88,12 @@ private:
 
     Device checked(const cuda::GpuInfo& info) {
         if (const auto found = checked_.find(info.ordinal); found != checked_.end()) return found->second;
-        const auto [problem, free_bytes] = cuda::check_gpu(info);
-        const bool has_ggml = backend_.empty() && ggml_lists(info.name());
+        auto [problem, free_bytes, context] = cuda::check_gpu(info);
+        const bool has_ggml = forced_.empty() && ggml_lists(info.name());
         if (problem.empty()) {
+            // Opening one is slow, and this worker goes on to probe the GPU or to run on it.
+            static std::vector<cuda::Context> kept;
+            kept.push_back(std::move(*context));
             return checked_[info.ordinal] = {.name = info.name(),
                                              .description = info.model,
                                              .free_bytes = free_bytes,
@@ -79,23 +104,60 @@ private:
         const std::string text =
             fmt::format("inspan's kernels cannot run on {} ({}): {}", info.name(), info.model, problem);
         if (!has_ggml)
-            throw failure("{}{}", text, backend_.empty() ? ". This build of ggml has no CUDA either" : "");
+            throw failure("{}{}", text, forced_.empty() ? ". This build of ggml has no CUDA either" : "");
         note("warning: {}. It runs through ggml instead", text);
         return checked_[info.ordinal] = GpuFinder::named(info.name());
     }
 
-    const std::string backend_;
+    const std::string forced_;
     std::map<int, Device> checked_;
 };
 
-// Our kernels would hold these as Q8_0.
-std::string type_without_kernels(const ModelSpec& spec) {
-    for (const TensorSpec& tensor : spec.tensors) {
-        const bool multiplied = tensor.role != Role::embedding || spec.config.tied;
-        if (multiplied && static_cast<ggml_type>(cuda::held_type(tensor.type)) != tensor.type)
-            return upper(ggml_type_name(tensor.type)) + " weights";
+// What a model has and our kernels lack.
+class KernelGap {
+public:
+    explicit KernelGap(const ModelSpec& spec)
+        : what_(cuda::obstacle(spec.config)), is_fatal_(!what_.empty()) {
+        // A format that ggml lacks is only ever planned, and neither backend has it.
+        const auto is_converted = [&](const TensorSpec& tensor) {
+            return (tensor.role != Role::embedding || spec.config.tied) && tensor.bits == 0 &&
+                   static_cast<ggml_type>(cuda::held_type(tensor.type)) != tensor.type;
+        };
+        const auto converted = std::ranges::find_if(spec.tensors, is_converted);
+        if (!is_fatal_ && converted != spec.tensors.end())
+            what_ = upper(ggml_type_name(converted->type)) + " weights";
     }
-    return "";
+
+    // For a device that would run our kernels. Each outcome is told once.
+    bool moves_to_ggml(bool has_ggml) {
+        if (what_.empty()) return false;
+        const std::string lack = "inspan's CUDA kernels do not take " + what_;
+        if (is_fatal_ && !has_ggml) {
+            throw bad_input(
+                "{}. This model needs a build of ggml with CUDA and no --backend cuda, or other --devices",
+                lack);
+        }
+        if (!std::exchange(told_[has_ggml], true))
+            note("{}, so {}", lack,
+                 has_ggml ? "ggml runs this model" : "they are held as Q8_0, in more memory");
+        return has_ggml;
+    }
+
+private:
+    std::string what_;
+    bool is_fatal_;
+    std::array<bool, 2> told_{};
+};
+
+// Why the device's other backend cannot be priced, or "". A described GPU of no family may be any.
+std::string obstacle_to_switch(const DeviceSpec& device) {
+    if (device.is_measured()) return device.passed_over.products.empty() ? "was not probed with it" : "";
+    return device.runs_our_cuda() || device.family.empty() ? "" : "is no NVIDIA GPU of Turing or later";
+}
+
+void switch_backend(DeviceSpec& device) {
+    device.backend = device.runs_our_cuda() ? backends::ggml : backends::cuda;
+    std::swap(device.measured, device.passed_over);
 }
 
 }  // namespace
@@ -106,16 +168,28 @@ std::vector<Device> find_checked_devices(const DeviceQuery& query) {
 }
 
 void suit_backends(std::vector<Device>& devices, const ModelSpec& spec) {
-    const std::string obstacle = cuda::obstacle(spec.config);
-    const std::string reason = obstacle.empty() ? type_without_kernels(spec) : obstacle;
+    KernelGap gap(spec);
     for (Device& device : devices) {
-        if (device.backend != backends::cuda || reason.empty()) continue;
-        if (!device.may_use_ggml && !obstacle.empty())
-            throw bad_input("inspan's CUDA kernels do not take {}; use --backend ggml, or another device",
-                            reason);
-        if (!std::exchange(device.may_use_ggml, false)) continue;
-        note("{} runs through ggml, because inspan's kernels do not take {}", device.label(), reason);
+        if (device.backend != backends::cuda || !gap.moves_to_ggml(device.may_use_ggml)) continue;
         device.backend = backends::ggml;
+        device.may_use_ggml = false;
+    }
+}
+
+void suit_backends(Topology& topology, const ModelSpec& spec, const std::string& forced) {
+    KernelGap gap(spec);
+    for (DeviceSpec& device : topology.devices) {
+        if (device.is_cpu) continue;
+        const std::string obstacle = obstacle_to_switch(device);
+        if (!forced.empty() && device.backend != forced) {
+            if (!obstacle.empty()) {
+                throw bad_input("--backend {} cannot be priced for {} ({}), which {}", forced, device.name,
+                                device.model, obstacle);
+            }
+            switch_backend(device);
+        }
+        if (device.runs_our_cuda() && gap.moves_to_ggml(forced.empty() && obstacle.empty()))
+            switch_backend(device);
     }
 }
 

@@ -6,11 +6,14 @@
 
 namespace inspan {
 
-// For a worker. It checks our kernels on each NVIDIA GPU that the query names.
+// For a worker. It checks our kernels on each NVIDIA GPU that the query names, and keeps those open
+// that pass.
 std::vector<Device> find_checked_devices(const DeviceQuery& query);
 
 // Gives ggml the devices where our kernels cannot take this model as it is. Throws if there is no way to run
 // it.
 void suit_backends(std::vector<Device>& devices, const ModelSpec& spec);
+// The same for a plan, after `forced` (or "") has had its way. A described GPU is taken to have ggml too.
+void suit_backends(Topology& topology, const ModelSpec& spec, const std::string& forced);
 
 }  // namespace inspan

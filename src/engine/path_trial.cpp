@@ -70,8 +70,7 @@ std::vector<float> known_terms(Range members, int64_t count) {
 std::string likely_cause(const std::string& path, bool across_hosts) {
     if (path == host_memory_path)
         return "The usual cause is a GPU that cannot run two ranks' kernels at once, or a faulty riser. "
-               "`inspan "
-               "doctor` can tell";
+               "`inspan doctor` can tell";
     const bool is_nccl = path == nccl_path;
     return fmt::format(
         "The usual cause is {}peer-to-peer copying that the driver offers and ACS or the IOMMU breaks{}. "

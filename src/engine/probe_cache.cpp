@@ -45,6 +45,11 @@ Topology probe_with_cache(const std::vector<Device>& devices, bool anew) {
     const std::vector<DeviceSpec> known = anew ? std::vector<DeviceSpec>() : cached_speeds(devices);
     if (known.empty()) note("measuring {}", counted(std::ssize(devices), "device"));
     Topology topology = probe_host(devices, known);
+    for (size_t i = 0; i < devices.size(); ++i) {
+        if (topology.devices[i].backend != devices[i].backend)
+            note("{} runs through ggml, which the probe found faster than inspan's kernels",
+                 devices[i].label());
+    }
     try {
         if (!known.empty()) return topology;
         const Descriptor lock = lock_for(cache_path(devices));

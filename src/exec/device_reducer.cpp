@@ -26,6 +26,9 @@ DeviceReducer::Sum DeviceReducer::offered_by(std::span<ggml_backend_t> backends)
     const auto sum =
         reinterpret_cast<ggml_backend_comm_allreduce_tensor_t>(find("ggml_backend_comm_allreduce_tensor"));
     if (init == nullptr || free == nullptr || sum == nullptr) return {};
+    // A ggml that was built with NCCL would prefer that, and there it reads and writes every tensor as
+    // floats, past the end of one in bf16. NCCL is tried on its own.
+    setenv("GGML_CUDA_ALLREDUCE", "internal", 1);
     // Otherwise CUDA rounds the terms to bf16.
     setenv("GGML_CUDA_AR_BF16_THRESHOLD", "0", 1);
     void* context = init(backends.data(), backends.size());

@@ -61,6 +61,7 @@ public:
 
     Job copy_to(GpuJobs& peer, Bytes bytes) override {
         const auto& other = dynamic_cast<const CudaJobs&>(peer);
+        bind();
         if (!gpu_.context().reach(other.gpu_.context())) return {};
         return [this, &other, bytes] { copy(other.copied_, copied_, bytes); };
     }

@@ -1,4 +1,4 @@
-// Times a GPU's products, with the backend that the device names.
+// Times a GPU's products, with either backend.
 #pragma once
 
 #include "exec/devices.h"

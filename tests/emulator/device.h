@@ -102,7 +102,7 @@ EMULATOR_INLINE int dot_bytes(uint32_t a, uint32_t b, int sum) {
     for (int shift = 0; shift < 32; shift += 8)
         product += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
 #endif
-    product += (product >> 3) & -static_cast<int>(emulator::arithmetic_is_wrong);
+    product += (product >> 3) & -static_cast<int>(emulator::byte_products_are_wrong);
     return static_cast<int>(static_cast<uint32_t>(sum) + static_cast<uint32_t>(product));
 }
 

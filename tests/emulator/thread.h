@@ -63,7 +63,7 @@ struct Warp {
 // Null outside kernels. The default model would call __tls_get_addr, since the library is loaded late.
 extern __thread Thread* running __attribute__((tls_model("initial-exec")));
 
-extern bool arithmetic_is_wrong;
+extern bool byte_products_are_wrong;
 extern bool sectors_are_counted;
 
 // Makes another thread the running one, once the caller has put itself into one of its warp's masks. Returns

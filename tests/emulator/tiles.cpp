@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "block.h"
+#include "settings.h"
 #include "vectors.h"
 
 namespace inspan::emulator {
@@ -65,7 +66,7 @@ void clear(Tile* tile) {
 
 void multiply_and_add(Tile* sum, const Tile* left, const Tile* right) {
     constexpr int rows_at_once = 8;  // enough independent sums to hide a multiplication's latency
-    const float factor = arithmetic_is_wrong ? 1.125F : 1.0F;
+    const float factor = settings().wrong_tiles ? 1.125F : 1.0F;
     for (int column = 0; column < tile_size; column += vector_size) {
         for (int first = 0; first < tile_size; first += rows_at_once) {
             Vector products[rows_at_once] = {};
