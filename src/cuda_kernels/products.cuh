@@ -103,8 +103,12 @@ struct VectorSums {
 
     const Activations& input;
     int rows;
-    int starts[count];  // a step of so few rows is small
+    // Where the first row starts, and how far on the next. A step of so few rows is small.
+    int first;
+    int step;
     float sums[count];
+
+    DEVICE int start(int row) const { return first + smaller(row, rows - 1) * step; }
 
     // The branches also keep the compiler from loading all rows' activations at once.
     template <class Type>
@@ -113,14 +117,14 @@ struct VectorSums {
             UNROLL
             for (int i = 0; i < count; ++i) {
                 if (i > 0 && i >= rows) break;
-                add_floats(block, input.floats + (starts[i] + column) + ahead * group_values, sums[i]);
+                add_floats(block, input.floats + (start(i) + column) + ahead * group_values, sums[i]);
             }
         } else {
             const Group group = block.group(index);
             UNROLL
             for (int i = 0; i < count; ++i) {
-                if (i > 0 && (i % 2 == 0 || Type::bytes > 144) && i >= rows) break;
-                add_bytes<Type>(group, starts[i] + column, ahead, sums[i]);
+                if (i > 0 && (i % 2 == 0 || Type::bytes > 176) && i >= rows) break;
+                add_bytes<Type>(group, start(i) + column, ahead, sums[i]);
             }
         }
     }
@@ -136,16 +140,16 @@ struct VectorSums {
     }
 
     template <class Type>
-    DEVICE void add_bytes(const Group& group, uint32_t start, int ahead, float& sum) const {
+    DEVICE void add_bytes(const Group& group, uint32_t place, int ahead, float& sum) const {
         int dots[2] = {};
         UNROLL
         for (int half = 0; half < 2; ++half) {
-            const Chunk bytes = reinterpret_cast<const Chunk*>(input.bytes + start)[2 * ahead + half];
+            const Chunk bytes = reinterpret_cast<const Chunk*>(input.bytes + place)[2 * ahead + half];
             int& dot = dots[Type::halves_differ ? half : 0];
             UNROLL
             for (int i = 0; i < 4; ++i) dot = dot_bytes(group.words[4 * half + i], bytes.words[i], dot);
         }
-        const GroupScale scale = (input.scales + start / group_values)[ahead];
+        const GroupScale scale = (input.scales + place / group_values)[ahead];
         UNROLL
         for (int half = 0; half < (Type::halves_differ ? 2 : 1); ++half) {
             sum += group.scales[half] * scale.step * static_cast<float>(dots[half]);
@@ -160,9 +164,11 @@ DEVICE void multiply_vectors(const Product& p) {
     const Job job = own_job(p, count);
     if (job.count <= 0) return;
     const Panel panel = own_panel(p);
-    VectorSums<count> own{p.input, job.count, {}, {}};
-    UNROLL
-    for (int i = 0; i < count; ++i) own.starts[i] = static_cast<int>(input_start(p, job, i));
+    VectorSums<count> own{p.input,
+                          count == 1 ? 1 : job.count,
+                          static_cast<int>(input_start(p, job, 0)),
+                          static_cast<int>(gridDim.z) * p.input.stride,
+                          {}};
     for_each_own_group(p, job, panel, own);
     UNROLL
     for (int i = 0; i < count; ++i) {

@@ -266,21 +266,23 @@ struct Q5_K : Block<WeightType::Q5_K> {
 
 // 128 bytes of nibbles, 64 of high pairs, a signed scale for each 16 weights, and the step.
 struct Q6_K : Block<WeightType::Q6_K> {
+    static constexpr bool has_offsets = false;
     static constexpr bool halves_differ = true;
 
+    // A weight is its six bits − 32. At the top of a byte, with the highest flipped, they are four times
+    // that.
     DEVICE Group group(int index) const {
-        Group result;
+        Group result{};
         UNROLL
         for (int i = 0; i < 8; ++i) {
-            result.words[i] = byte_bits(words[index / 4 * 16 + index % 2 * 8 + i], index % 4 / 2 * 4, 4) |
-                              byte_bits(words[32 + index / 4 * 8 + i], 2 * (index % 4), 2) << 4;
+            const uint32_t low = byte_bits(words[index / 4 * 16 + index % 2 * 8 + i], index % 4 / 2 * 4, 4);
+            const uint32_t high = byte_bits(words[32 + index / 4 * 8 + i] ^ 0xAAAAAAAA, 2 * (index % 4), 2);
+            result.words[i] = low << 2 | high << 6;
         }
         UNROLL
-        for (int half = 0; half < 2; ++half) {
+        for (int half = 0; half < 2; ++half)
             result.scales[half] =
-                from_half(rest[0]) * signed_byte(words[48 + index / 2], index % 2 * 2 + half);
-            result.offsets[half] = 32 * result.scales[half];
-        }
+                from_half(rest[0]) / 4 * signed_byte(words[48 + index / 2], index % 2 * 2 + half);
         return result;
     }
 };
