@@ -48,27 +48,35 @@ void LinkTrial::issue(Sum kind, int64_t rows, int rounds) {
     }
 }
 
-// Three rounds use both slots, and one of them again. Sums of floats are exact here. In a narrow format each
-// term, and each of NCCL's additions, may be off by its last bit.
-bool LinkTrial::is_right(Sum kind) {
-    const int64_t rows = most_rows(kind);
+// Sums of floats are exact here. In a narrow format each term, and each of NCCL's additions, may be off by
+// its last bit.
+bool LinkTrial::is_right_once(Sum kind, int64_t rows, int round) {
     const int members = links_.sizes().members;
     const float tolerance =
         links_.sizes().value_bytes(rows) == 4 ? 0 : members * (2 + std::log2(members)) / 256;
     const std::span values(host_.at<float>(), rows * width_);
+    for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = known_value(member_, round, i);
+    gpu_.stream().copy(term_.at(), values.data(), Bytes(values.size_bytes()));
+    issue(kind, rows, 1);
+    gpu_.stream().copy(values.data(), sum_.at(), Bytes(values.size_bytes()));
+    gpu_.stream().wait();
     bool right = true;
-    for (int round = 0; round < 3; ++round) {
-        for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = known_value(member_, round, i);
-        gpu_.stream().copy(term_.at(), values.data(), Bytes(values.size_bytes()));
-        issue(kind, rows, 1);
-        gpu_.stream().copy(values.data(), sum_.at(), Bytes(values.size_bytes()));
-        gpu_.stream().wait();
-        for (int64_t i = 0; i < std::ssize(values); ++i) {
-            float expected = 0;
-            for (int member = 0; member < members; ++member) expected += known_value(member, round, i);
-            right = right && std::abs(values[i] - expected) <= tolerance;
-        }
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+        float expected = 0;
+        for (int member = 0; member < members; ++member) expected += known_value(member, round, i);
+        right = right && std::abs(values[i] - expected) <= tolerance;
     }
+    return right;
+}
+
+// Three rounds use both slots, and one of them again. The last has as many waiting blocks as any step: where
+// ranks share a small card, one rank's may fill it, and then wait for blocks that cannot start.
+bool LinkTrial::is_right(Sum kind) {
+    const int64_t rows = most_rows(kind);
+    const int64_t full_grid = std::min<int64_t>(links_.sizes().batch_rows, most_waiting_blocks);
+    bool right = true;
+    for (int round = 0; const int64_t count : {rows, rows, std::max(rows, full_grid)})
+        right = is_right_once(kind, count, round++) && right;
     return right && !links_.late_rank();
 }
 

@@ -20,6 +20,7 @@ public:
 
 private:
     void issue(Sum kind, int64_t rows, int rounds);
+    bool is_right_once(Sum kind, int64_t rows, int round);
 
     const Gpu& gpu_;
     Links& links_;
