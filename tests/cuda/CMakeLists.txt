@@ -11,3 +11,11 @@ function(add_emulated_test name filter)
 endfunction()
 
 add_emulated_test(cuda_kernels_test -*Links*:*Emulator*)
+add_emulated_test(cuda_faults_test *Emulator* INSPAN_EMULATOR_PEERS=1)
+# Each of these seeds has another policy for the order of streams.
+foreach(seed 0 1 2)
+    add_emulated_test(cuda_links_seed_${seed}_test *Links*-*Emulator*
+        INSPAN_EMULATOR_GPUS=8 INSPAN_EMULATOR_PEERS=1 INSPAN_EMULATOR_SEED=${seed})
+endforeach()
+# With no peer access, the ranks that use peer memory share a card, and the others cannot use it by mistake.
+add_emulated_test(cuda_links_without_peers_test *Links*-*Emulator* INSPAN_EMULATOR_GPUS=3 INSPAN_EMULATOR_SEED=5)

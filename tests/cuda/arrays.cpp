@@ -1,10 +1,10 @@
 #include "arrays.h"
 
-#include <cstring>
+#include <algorithm>
 #include <numeric>
 
 #include "base/error.h"
-#include "cuda/resident.h"
+#include "base/range.h"
 
 namespace inspan::cuda::test {
 
@@ -44,7 +44,10 @@ Activations Arrays::activations(int64_t rows, int64_t columns) {
 void* Arrays::put_bytes(std::span<const std::byte> bytes) {
     if (bytes.empty()) return nullptr;
     void* start = held_.emplace_back(Memory::Kind::device, std::ssize(bytes), "a test").at();
-    upload(gpu_.stream(), start, bytes);
+    std::byte* staged = pinned(std::ssize(bytes));
+    std::ranges::copy(bytes, staged);
+    gpu_.stream().copy(start, staged, std::ssize(bytes));
+    gpu_.stream().wait();
     return start;
 }
 
@@ -65,14 +68,17 @@ Bytes Arrays::bytes_from(const void* start) const {
 }
 
 void Arrays::get_bytes(const void* start, std::span<std::byte> bytes) const {
-    const Memory pinned(Memory::Kind::pinned, std::ssize(bytes), "a test");
-    gpu_.stream().copy(pinned.at(), start, pinned.size());
+    std::byte* staged = pinned(std::ssize(bytes));
+    gpu_.stream().copy(staged, start, std::ssize(bytes));
     gpu_.stream().wait();
-    std::copy_n(pinned.at<std::byte>(), bytes.size(), bytes.begin());
+    std::copy_n(staged, bytes.size(), bytes.begin());
 }
 
-Gpu first_gpu() {
-    return Gpu(list_gpus().at(0));
+// Pinning is slow on a real card, so all copies pass through one allocation.
+std::byte* Arrays::pinned(Bytes bytes) const {
+    if (bytes > pinned_.size())
+        pinned_ = {Memory::Kind::pinned, std::max<Bytes>(bytes, 128 * 1024), "a test"};
+    return pinned_.at<std::byte>();
 }
 
 }  // namespace inspan::cuda::test

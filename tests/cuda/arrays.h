@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/mix.h"
-#include "cuda/gpu.h"
+#include "gpus.h"
 
 namespace inspan::cuda::test {
 
@@ -63,11 +63,11 @@ private:
     void* poisoned_bytes(Bytes bytes);
     Bytes bytes_from(const void* start) const;
     void get_bytes(const void* start, std::span<std::byte> bytes) const;
+    std::byte* pinned(Bytes bytes) const;
 
     const Gpu& gpu_;
+    mutable Memory pinned_;
     std::vector<Memory> held_;
 };
-
-Gpu first_gpu();
 
 }  // namespace inspan::cuda::test

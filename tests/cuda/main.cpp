@@ -16,9 +16,8 @@ int main(int count, char** arguments) {
         if (gpus.empty()) throw inspan::failure("there is no CUDA device; ./dev emulate gives some");
         if (!has_kernels()) throw inspan::failure("this build has no kernels; set INSPAN_CUDA_KERNELS");
         fmt::print("{} × {}, sm_{}\n", gpus.size(), gpus[0].model, gpus[0].capability);
-        // Opening a context for each test would take longer than the tests.
-        const Context kept(0);
         const int result = RUN_ALL_TESTS();
+        test::close_gpus();
         test::print_worst_errors();
         return result;
     } catch (const std::exception& error) {

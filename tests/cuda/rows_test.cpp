@@ -7,7 +7,7 @@ namespace inspan::cuda::test {
 namespace {
 
 TEST(Rows, ArePreparedInEveryForm) {
-    const Gpu gpu = first_gpu();
+    const Gpu& gpu = first_gpu();
     Random random(1);
     for (const int width : {1, 3, 32, 45, 512, 515, 1100}) {
         for (const bool gated : {false, true}) {
@@ -35,7 +35,7 @@ TEST(Rows, ArePreparedInEveryForm) {
 }
 
 TEST(Rows, KeepZerosAndExtremeGatesFinite) {
-    const Gpu gpu = first_gpu();
+    const Gpu& gpu = first_gpu();
     Arrays arrays(gpu);
     const Floats gates{0, 0, 0, 0, -1e4F, -100, 100, 1e4F};
     const Activations output = arrays.activations(2, 4);
@@ -44,7 +44,7 @@ TEST(Rows, KeepZerosAndExtremeGatesFinite) {
 }
 
 TEST(Rows, GetTheirBias) {
-    const Gpu gpu = first_gpu();
+    const Gpu& gpu = first_gpu();
     Random random(2);
     for (const int width : {1, 6, 128, 513, 1030}) {
         const Floats values = random.floats(3 * width);
