@@ -10,8 +10,28 @@ namespace {
 
 constexpr std::array<Bytes, 4> sizes{kibibyte, 16 * kibibyte, 256 * kibibyte, 4 * mebibyte};
 
+double median(std::vector<double>& values) {
+    std::ranges::sort(values);
+    return values[(values.size() - 1) / 2];
+}
+
 float pattern(size_t index, size_t seed) {
     return static_cast<float>(mix_bits(index + (seed << 32)) >> 40);
+}
+
+// The median of as many as a usual link makes within the budget. Their number does not depend on the clock,
+// so that the emulator's counts of a run repeat.
+double time_of_copy(double budget_s, Bytes size, const GpuJobs::Job& copy) {
+    constexpr double usual_rate = 1e10;
+    std::vector<double> seconds(
+        static_cast<size_t>(std::clamp(budget_s * usual_rate / static_cast<double>(size), 3.0, 31.0)));
+    copy();
+    for (double& each : seconds) {
+        const Stopwatch elapsed;
+        copy();
+        each = elapsed.seconds();
+    }
+    return median(seconds);
 }
 
 }  // namespace
@@ -36,9 +56,9 @@ Link measure_gpu_link(GpuJobs& gpu, const std::string& name, double budget_s) {
     for (const Bytes size : sizes) {
         const std::span<float> values = pinned.first(size / 4);
         fill_pattern(values, size);
-        add_point(link.down, size, time_of(budget_s, [&] { gpu.upload(size); }));
+        add_point(link.down, size, time_of_copy(budget_s, size, [&] { gpu.upload(size); }));
         std::ranges::fill(values, -1.0F);
-        add_point(link.up, size, time_of(budget_s, [&] { gpu.download(size); }));
+        add_point(link.up, size, time_of_copy(budget_s, size, [&] { gpu.download(size); }));
         check_pattern(values, size, name);
     }
     return link;
@@ -53,7 +73,7 @@ Link measure_peer_link(GpuJobs& from, GpuJobs& to, double budget_s) {
     for (const Bytes size : sizes) {
         const GpuJobs::Job copy = from.copy_to(to, size);
         if (!copy) return {};
-        add_point(link.up, size, time_of(budget_s, copy));
+        add_point(link.up, size, time_of_copy(budget_s, size, copy));
     }
     link.down = link.up;
     to.download(sizes.back());
@@ -70,10 +90,6 @@ std::vector<Link> measure_cpu_links(std::span<const Device> devices, double budg
         std::vector<double> send_s, receive_s;
     };
     const int count = static_cast<int>(devices.size());
-    const auto median = [](std::vector<double>& values) {
-        std::ranges::sort(values);
-        return values[(values.size() - 1) / 2];
-    };
     std::vector<Link> links(count, {.name = "shared memory", .measured = true});
     Mailboxes mailboxes(count);
     for (const Bytes size : sizes) {
