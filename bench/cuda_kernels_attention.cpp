@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/strings.h"
+#include "cuda/attention_work.h"
 #include "cuda_kernels.h"
 #include "plan/plan.h"
 
@@ -44,24 +45,20 @@ std::vector<std::byte> random_cells(ggml_type type) {
 
 // Of attention and of the merging of its splits.
 double attention_seconds(const Rig& rig, const Step& step, int tile_rows, int splits) {
-    std::vector<Place> places;
-    std::vector<QueryTile> tiles;
-    const int queries = step.tokens * group;
-    for (int sequence = 0; sequence < step.sequences; ++sequence) {
-        for (int position = step.context - step.tokens; position < step.context; ++position)
-            places.push_back({position, sequence * step.pages()});
-        for (int done = (queries - 1) / tile_rows * tile_rows; done >= 0; done -= tile_rows)
-            tiles.push_back({sequence * queries + done, std::min(tile_rows, queries - done)});
-    }
+    std::vector<Run> runs(step.sequences);
+    for (int i = 0; i < step.sequences; ++i)
+        runs[i] = {i, i * step.pages() * page_cells, step.context - step.tokens, step.tokens};
+    const AttentionWork work = divide_attention(runs, group, tile_rows, int64_t{splits} * step.sequences,
+                                                int64_t{splits - 1} * step.sequences * step.tokens);
     std::vector<int> pages(static_cast<size_t>(step.sequences) * step.pages());
     std::iota(pages.begin(), pages.end(), 0);
     const int rows = step.sequences * step.tokens;
     const auto held = [&](const auto& values) { return rig.holding(std::as_bytes(std::span(values))); };
     const Memory count = held(std::array{rows});
-    const Memory place_list = held(places), tile_list = held(tiles), page_table = held(pages);
+    const Memory place_list = held(work.places), tile_list = held(work.tiles), page_table = held(pages);
     const Memory query_rows = held(random_rows(GGML_TYPE_F16, rows * heads, head_size));
-    const Memory results(Memory::Kind::device, Bytes{4} * rows * heads * splits * head_size, "the benchmark");
-    const Memory log_sums(Memory::Kind::device, Bytes{4} * rows * heads * splits, "the benchmark");
+    const Memory results(Memory::Kind::device, Bytes{4} * work.results * heads * head_size, "the benchmark");
+    const Memory log_sums(Memory::Kind::device, Bytes{4} * work.results * heads, "the benchmark");
     const Memory output(Memory::Kind::device, Bytes{6} * rows * heads * head_size, "the benchmark");
     const Activations merged =
         lay_out_activations(output, {.quantised_weights = true}, rows, 1, heads * head_size);
@@ -71,9 +68,9 @@ double attention_seconds(const Rig& rig, const Step& step, int tile_rows, int sp
             head_size, step.cache_type != GGML_TYPE_F16};
         rig.gpu.attend({query_rows.at<uint16_t>(), cache, place_list.at<Place>(), tile_list.at<QueryTile>(),
                         results.at<float>(), log_sums.at<float>(), group, head_size, tile_rows, 0, 0.088F},
-                       {std::ssize(tiles), kv_heads, splits});
-        rig.gpu.merge_splits({results.at<float>(), log_sums.at<float>(), nullptr, count.at<int>(), nullptr,
-                              merged, heads, 1, head_size, splits},
+                       std::ssize(work.tiles), kv_heads);
+        rig.gpu.merge_splits({results.at<float>(), log_sums.at<float>(), place_list.at<Place>(), nullptr,
+                              count.at<int>(), nullptr, merged, heads, 1, head_size},
                              rows);
     });
 }

@@ -81,6 +81,14 @@ def test_ggml_takes_over_unless_cuda_is_forced(cli, both, answer, fault, cause):
     assert cause in cli.error(f"{RUN} --backend cuda", code=1, env=both | fault)
 
 
+def test_kernels_that_crash_cost_only_their_worker(cli, both, answer):
+    env = both | {"INSPAN_EMULATOR_FAULT": "kernels crash"}
+    done = cli(f"{RUN} --devices CUDA0", env=env)
+    assert (backends(done), json.loads(done.stdout)["output_ids"]) == (["ggml"], answer)
+    assert "kernels on CUDA0 failed" in done.stderr and "Starting again with --backend ggml" in done.stderr
+    assert "kernels on CUDA0 failed" in cli.error(f"{RUN} --backend cuda", code=1, env=env)
+
+
 def test_with_no_ggml_either_the_cpu_takes_over_aloud(cli, ours):
     done = cli(RUN, env=ours | OLD)
     assert backends(done) == ["cpu"]

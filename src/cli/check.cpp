@@ -56,8 +56,7 @@ Topology survey(const Placement& placement) {
     const Demand& demand = placement.demand;
     if (placement.cluster.hosts.size() < 2 && std::min({demand.tp, demand.pp, demand.dp}) == 0)
         query.default_cpus = std::max(query.default_cpus, 2);
-    Replica workers(placement.cluster);
-    return measure_host(workers, workers.find_devices(query), Freshness::anew);
+    return measure_host(placement.cluster, query, Freshness::anew);
 }
 
 class ModelCheck {

@@ -47,8 +47,7 @@ Topology find_topology(const PlanOptions& options, const HardwareCatalog& catalo
         throw bad_input("--link and --p2p describe the GPUs of --gpus, which is missing");
     Topology topology;
     if (options.topology_path.empty()) {
-        Replica worker;
-        topology = measure_host(worker, worker.find_devices(options.placement.query()), Freshness::cached);
+        topology = measure_host(Cluster(), options.placement.query(), Freshness::cached);
     } else {
         topology = doctor::topology_from_any_file(catalog, options.topology_path);
     }

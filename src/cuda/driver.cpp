@@ -197,8 +197,14 @@ void Stream::follow(const Event& event) const {
 
 Graph Stream::capture(const std::function<void()>& issue) const {
     call_driver<"cuStreamBeginCapture_v2">(handle(), capture_thread_local);
-    issue();
     void* recorded = nullptr;
+    try {
+        issue();
+    } catch (const Error&) {
+        // Or this thread could allocate nothing more.
+        try_driver<"cuStreamEndCapture">(handle(), &recorded);
+        throw;
+    }
     call_driver<"cuStreamEndCapture">(handle(), &recorded);
     const Handle owner(recorded, [](void* graph) { try_driver<"cuGraphDestroy">(graph); });
     Graph graph;

@@ -45,7 +45,7 @@ bool may_halve_blocks(const Product& product) {
 }
 
 Grid grid_of_exchange(const Exchange& exchange, int64_t rows) {
-    return {exchange.sequence != nullptr ? std::clamp<int64_t>(rows, 1, most_waiting_blocks) : rows};
+    return {exchange.sequence != nullptr ? std::clamp<int64_t>(rows, 1, exchange.blocks) : rows};
 }
 
 }  // namespace
@@ -119,7 +119,7 @@ void Gpu::store_heads(const StoreHeads& parameters, int64_t rows) const {
 }
 
 // Two blocks on a multiprocessor hide each other's loads. A latent head is too large for that.
-void Gpu::attend(Attention parameters, const AttentionShape& shape) const {
+void Gpu::attend(Attention parameters, int64_t tiles, int64_t kv_heads) const {
     const int room = parameters.cache.head_size > 256 ? info_.shared_bytes : default_shared_bytes;
     const auto bytes = [&] {
         return AttentionMemory(parameters.cache.head_size, parameters.tile_rows, parameters.tile_positions)
@@ -127,8 +127,7 @@ void Gpu::attend(Attention parameters, const AttentionShape& shape) const {
     };
     parameters.tile_positions = 64;
     while (parameters.tile_positions > 16 && bytes() > room) parameters.tile_positions /= 2;
-    launch("attend", parameters, {shape.tiles, shape.kv_heads, shape.splits}, attention_warps * warp_lanes,
-           bytes());
+    launch("attend", parameters, {tiles, kv_heads}, attention_warps * warp_lanes, bytes());
 }
 
 void Gpu::merge_splits(const MergeSplits& parameters, int64_t rows) const {

@@ -16,13 +16,6 @@ constexpr int most_value_size = 16 * sum_tiles_per_warp * attention_warps;
 // Whether the program was built with them, or INSPAN_CUDA_KERNELS names a file of them.
 bool has_kernels();
 
-// How a step's attention is divided among blocks.
-struct AttentionShape {
-    int64_t tiles;
-    int64_t kv_heads;
-    int splits;
-};
-
 // It belongs to the thread that makes it.
 class Gpu {
 public:
@@ -41,7 +34,7 @@ public:
 
     void store_heads(const StoreHeads& parameters, int64_t rows) const;
     // It chooses tile_positions.
-    void attend(Attention parameters, const AttentionShape& shape) const;
+    void attend(Attention parameters, int64_t tiles, int64_t kv_heads) const;
     void merge_splits(const MergeSplits& parameters, int64_t rows) const;
 
     void route(const Route& parameters, int64_t rows) const;

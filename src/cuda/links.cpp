@@ -34,13 +34,15 @@ std::vector<const Links*> Links::meet() {
     return all;
 }
 
-// For the members' threads, not their devices.
 void Links::wait_for_all() {
+    const auto is_near = [&](int rank) {
+        return rank != endpoint_.rank() && endpoint_.mailboxes().is_local(rank);
+    };
     for (int rank = stage_.begin; rank < stage_.end; ++rank) {
-        if (rank != endpoint_.rank()) endpoint_.send(rank, {});
+        if (is_near(rank)) endpoint_.send(rank, {});
     }
     for (int rank = stage_.begin; rank < stage_.end; ++rank) {
-        if (rank != endpoint_.rank()) endpoint_.receive(rank, 0);
+        if (is_near(rank)) endpoint_.receive(rank, 0);
     }
 }
 
@@ -58,6 +60,14 @@ bool Links::connect(Path path) {
     }
     gpu_.stream().wait();
     peers_ = meet();
+    // A waiting block may take a whole multiprocessor, and ranks that share a card must leave each other
+    // some.
+    waiting_blocks_ = most_waiting_blocks;
+    const auto card_of = [](const Links* peer) { return peer->gpu_.info().ordinal; };
+    for (const Links* peer : peers_) {
+        const auto sharers = static_cast<int>(std::ranges::count(peers_, card_of(peer), card_of));
+        waiting_blocks_ = std::clamp(peer->gpu_.info().multiprocessors / sharers, 1, waiting_blocks_);
+    }
     return by_host || std::ranges::all_of(peers_, [&](const Links* peer) {
                return gpu_.context().reach(peer->gpu_.context());
            });
@@ -90,6 +100,7 @@ Exchange Links::next_exchange(const uint32_t* sequence, uint32_t at_start, int64
     exchange.deadline_ns = static_cast<uint64_t>(1e9 * deadline_s_);
     exchange.slot_bytes = sizes_.slot_bytes();
     exchange.index = exchanges_++ - at_start;
+    exchange.blocks = waiting_blocks_;
     exchange.members = sizes_.members;
     const auto mailbox = [&](const Links& reader, int writer) {
         return reader.mailboxes_.at(2 * writer * exchange.slot_bytes + flag_bytes);
@@ -123,6 +134,7 @@ void Links::start_sum(int half, const Term& term, const int* count, int64_t rows
     if (nccl_) {
         nccl_->sum(exchange.targets[0], rows * exchange.row_bytes / exchange.value_bytes,
                    exchange.value_bytes == 4 ? Wire::f32 : Wire::bf16, down_.handle());
+        wait_for_all();
     } else {
         copy_terms(half, rows * exchange.row_bytes);
     }

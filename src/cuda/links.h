@@ -37,6 +37,11 @@ public:
     void set_exchanges(uint32_t count) { exchanges_ = count; }
     Exchange next_exchange(const uint32_t* sequence, uint32_t at_start, int64_t rows);
 
+    // For the threads of the members in this process, not for their devices. Outside a graph it must come
+    // between sending and any kernel that waits: a thread may block in the driver until its device is idle,
+    // as when cuBLAS loads a kernel, and hold up the others' launches meanwhile.
+    void wait_for_all();
+
     // Sends a term on its way. finish_sum gives what add_norm needs to add up the terms.
     void start_sum(int half, const Term& term, const int* count, int64_t rows);
     Exchange finish_sum(int half);
@@ -58,7 +63,6 @@ private:
     };
 
     std::vector<const Links*> meet();
-    void wait_for_all();
     void copy_terms(int half, Bytes bytes);
     Exchange plain_exchange(int64_t rows) const;
 
@@ -69,6 +73,7 @@ private:
     const LinkSizes sizes_;
     const std::vector<Range> experts_;
     double deadline_s_ = 0;
+    int waiting_blocks_ = 0;
     Path path_ = Path::host_memory;
     std::vector<const Links*> peers_;
     std::shared_ptr<Nccl> nccl_;

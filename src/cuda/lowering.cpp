@@ -20,7 +20,7 @@ int width_of(const Operand& operand) {
 Workspace::Workspace(std::shared_ptr<const Resident> own_resident, int own_half)
     : resident(std::move(own_resident)),
       half(own_half),
-      inputs(resident->assignment.model.spec().config, resident->assignment.program,
+      inputs(resident->assignment.model.spec().config, resident->assignment.program, resident->gpu.info(),
              resident->sizes[static_cast<size_t>(Buffer::inputs)]) {
     for (auto i = static_cast<size_t>(Buffer::hidden); i < own_buffers; ++i)
         buffers[i] = {Memory::Kind::device, resident->sizes[i], "activations"};
@@ -247,19 +247,12 @@ void Lowering::attend(const Op& op) {
     }
     gpu_.store_heads(store, shape.tokens);
 
-    // As many as let all blocks run at once, two on each multiprocessor, as far as there are positions and
-    // room.
-    const int64_t most_splits =
-        std::min({split_rows / std::max<int64_t>(shape.tokens, 2),
-                  divide_up(program_.capacity.context, least_split_positions),
-                  2 * gpu_.info().multiprocessors / (std::max<int64_t>(shape.tiles, 1) * kv_heads)});
-    const int splits = static_cast<int>(std::max<int64_t>(most_splits, 1));
     float* results = workspace_.buffer(Buffer::split_results).at<float>();
     float* log_sums = workspace_.buffer(Buffer::log_sums).at<float>();
     gpu_.attend(
         {store.query_output, store.cache, store.places, inputs_.on_device<QueryTile>(inputs_.layout().tiles),
          results, log_sums, inputs_.group(), value_size, shape.tile_rows, 0, config_.score_scale()},
-        {shape.tiles, kv_heads, splits});
+        shape.tiles, kv_heads);
 
     Operand attended = op.output;
     const int* kept = nullptr;
@@ -269,8 +262,8 @@ void Lowering::attend(const Op& op) {
     }
     const int rows_per_token = config_.is_latent() ? heads : 1;
     const Input& next = announce(attended, rows_per_token);
-    gpu_.merge_splits({results, log_sums, nullptr, count_of(attended.rows), kept, next.activations, heads,
-                       rows_per_token, value_size, splits, next.lead},
+    gpu_.merge_splits({results, log_sums, store.places, nullptr, count_of(attended.rows), kept,
+                       next.activations, heads, rows_per_token, value_size, next.lead},
                       most(attended.rows));
 }
 
@@ -363,6 +356,11 @@ void Lowering::reduce(const Operand& term) {
     }
 }
 
+void Lowering::send(const SendRows& launch, int64_t rows) {
+    gpu_.send_rows(launch, rows);
+    if (!inputs_.shape().captured) links_->wait_for_all();
+}
+
 void Lowering::transfer(const Transfer& transfer) {
     const auto& [kind, own, other] = transfer;
     dispatched_ = own.rows;
@@ -377,19 +375,19 @@ void Lowering::transfer(const Transfer& transfer) {
         pending_.dispatched = own_routes;
         pending_.stage_rows = stage_rows;
         const Term results{nullptr, std::exchange(pending_.term.results, nullptr), pending_.term.routes};
-        return gpu_.send_rows(
-            {results, pending_.exchange, {}, owners, nullptr, count_of(other.rows), width_of(own)}, rows);
+        return send({results, pending_.exchange, {}, owners, nullptr, count_of(other.rows), width_of(own)},
+                    rows);
     }
     if (kind != Transfer::Kind::collect) {
         dispatch_ = next_exchange(other.rows);
-        gpu_.send_rows({{workspace_.floats(own)},
-                        dispatch_,
-                        own_routes,
-                        nullptr,
-                        stage_rows,
-                        count_of(own.rows),
-                        width_of(own)},
-                       rows);
+        send({{workspace_.floats(own)},
+              dispatch_,
+              own_routes,
+              nullptr,
+              stage_rows,
+              count_of(own.rows),
+              width_of(own)},
+             rows);
     }
     if (kind == Transfer::Kind::dispatch) return;
     gpu_.collect_rows(

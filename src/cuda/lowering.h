@@ -61,6 +61,7 @@ private:
     void update_stream(AddNorm launch, Rows rows);
     void gather_term(const Operand& term);
     void reduce(const Operand& term);
+    void send(const SendRows& launch, int64_t rows);
     void transfer(const Transfer& transfer);
     void transfer_through_host(const Transfer& transfer);
     Exchange next_exchange(Rows rows);

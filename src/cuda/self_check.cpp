@@ -149,23 +149,37 @@ std::string compare_tiny(const Gpu& gpu, const TinyModel& tiny) {
     return "";
 }
 
+std::string compare_tiny_models(const Gpu& gpu) {
+    try {
+        for (const TinyModel& tiny : tiny_models) {
+            if (std::string problem = compare_tiny(gpu, tiny); !problem.empty()) return problem;
+        }
+        return "";
+    } catch (const Error& error) {
+        if (error.code() != ExitCode::does_not_fit) throw;
+        return error.what();
+    }
+}
+
 }  // namespace
 
-Verdict check_gpu(const GpuInfo& info) {
+Verdict check_gpu(const GpuInfo& info, const std::function<void(bool begins)>& running) {
     if (info.capability < least_capability) {
         return {fmt::format("it has compute capability {:.1f}, and they need {:.1f}", info.capability / 10.0,
                             least_capability / 10.0)};
     }
+    std::optional<Gpu> gpu;
     try {
-        const Gpu gpu(info);
-        for (const TinyModel& tiny : tiny_models) {
-            if (std::string problem = compare_tiny(gpu, tiny); !problem.empty()) return {std::move(problem)};
-        }
-        // By now cuBLAS has loaded its own kernels.
-        return {"", gpu.context().free_bytes(), Context(info.ordinal)};
+        gpu.emplace(info);
     } catch (const Error& error) {
         return {error.what()};
     }
+    running(true);
+    std::string problem = compare_tiny_models(*gpu);
+    running(false);
+    if (!problem.empty()) return {std::move(problem)};
+    // By now cuBLAS has loaded its own kernels.
+    return {"", gpu->context().free_bytes(), Context(info.ordinal)};
 }
 
 }  // namespace inspan::cuda

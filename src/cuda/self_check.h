@@ -14,6 +14,7 @@ struct Verdict {
     std::optional<Context> context;  // the one that they ran in, if they can
 };
 
-Verdict check_gpu(const GpuInfo& info);
+// `running` hears when the kernels begin and end. If the driver reports a fault in between, this throws.
+Verdict check_gpu(const GpuInfo& info, const std::function<void(bool begins)>& running);
 
 }  // namespace inspan::cuda

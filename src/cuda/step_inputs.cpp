@@ -13,9 +13,11 @@ int query_group(const ModelConfig& config, const RankProgram& program) {
 
 }  // namespace
 
-StepInputs::StepInputs(const ModelConfig& config, const RankProgram& program, Bytes bytes)
+// Attention gets as many blocks as can run at once, two on each multiprocessor.
+StepInputs::StepInputs(const ModelConfig& config, const RankProgram& program, const GpuInfo& gpu, Bytes bytes)
     : group_(query_group(config, program)),
       most_tile_rows_(most_tile_rows(config.attended_size())),
+      split_blocks_(std::clamp<int64_t>(2 * gpu.multiprocessors / program.kv_heads, 1, most_split_blocks)),
       most_outputs_(program.capacity.max_outputs()),
       host_(Memory::Kind::pinned, bytes, "a step's inputs"),
       device_(Memory::Kind::device, bytes, "a step's inputs"),
@@ -23,7 +25,8 @@ StepInputs::StepInputs(const ModelConfig& config, const RankProgram& program, By
 
 StepShape StepInputs::captured_shape(int64_t tokens) const {
     const int64_t outputs = std::min(tokens, most_outputs_);
-    return {tokens, outputs, tokens, outputs, 16, InputLayout(tokens, group_).most_tiles, true};
+    return {tokens, outputs, tokens, outputs, 16, InputLayout(tokens, group_).unsplit_tiles + split_blocks_,
+            true};
 }
 
 // Larger tiles read the cache less often, if the runs are long enough to fill them.
@@ -36,7 +39,7 @@ StepShape StepInputs::exact_shape(const Batch& batch, const BatchPart* part) con
     }
     while (shape.tile_rows < most_tile_rows_ && tokens * group_ > shape.tile_rows * std::ssize(batch.runs))
         shape.tile_rows *= 2;
-    shape.tiles = std::ssize(tiles_of(batch, shape.tile_rows));
+    shape.tiles = std::ssize(work_of(batch, shape.tile_rows).tiles);
     return shape;
 }
 
@@ -45,17 +48,8 @@ void StepInputs::use(const StepShape& shape) {
     layout_ = {shape.stage_tokens, group_};
 }
 
-// A run's last tile comes first, since it has the most positions to attend to.
-std::vector<QueryTile> StepInputs::tiles_of(const Batch& batch, int tile_rows) const {
-    std::vector<QueryTile> tiles;
-    int first = 0;
-    for (const Run& run : batch.runs) {
-        const int queries = static_cast<int>(run.tokens) * group_;
-        for (int done = (queries - 1) / tile_rows * tile_rows; done >= 0; done -= tile_rows)
-            tiles.push_back({first + done, std::min(tile_rows, queries - done)});
-        first += queries;
-    }
-    return tiles;
+AttentionWork StepInputs::work_of(const Batch& batch, int tile_rows) const {
+    return divide_attention(batch.runs, group_, tile_rows, split_blocks_, most_split_results);
 }
 
 void StepInputs::write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence) const {
@@ -65,13 +59,12 @@ void StepInputs::write(const Batch& batch, const BatchPart* part, int member, ui
     int& tokens = counts[InputLayout::tokens];
     int& outputs = counts[InputLayout::outputs];
     for (const Run& run : batch.runs) {
-        for (int64_t i = 0; i < run.tokens; ++i) {
-            host_.at<Place>(layout_.places)[tokens++] = {static_cast<int>(run.position + i),
-                                                         static_cast<int>(run.first_cell / page_cells)};
-        }
+        tokens += static_cast<int>(run.tokens);
         if (run.wants_logits) host_.at<int>(layout_.output_rows)[outputs++] = tokens - 1;
     }
-    std::ranges::copy(tiles_of(batch, shape_.tile_rows), host_.at<QueryTile>(layout_.tiles));
+    const AttentionWork work = work_of(batch, shape_.tile_rows);
+    std::ranges::copy(work.places, host_.at<Place>(layout_.places));
+    std::ranges::copy(work.tiles, host_.at<QueryTile>(layout_.tiles));
     if (part != nullptr) write_owners(*part, member);
 }
 

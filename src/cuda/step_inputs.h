@@ -2,6 +2,7 @@
 // token's place in the cache, attention's tiles, and who owns which row.
 #pragma once
 
+#include "cuda/attention_work.h"
 #include "cuda/gpu.h"
 #include "plan/batch_part.h"
 #include "plan/cuda_memory.h"
@@ -22,7 +23,7 @@ struct StepShape {
 
 class StepInputs {
 public:
-    StepInputs(const ModelConfig& config, const RankProgram& program, Bytes bytes);
+    StepInputs(const ModelConfig& config, const RankProgram& program, const GpuInfo& gpu, Bytes bytes);
 
     // Of all steps with up to that many tokens in the stage.
     StepShape captured_shape(int64_t tokens) const;
@@ -47,11 +48,12 @@ public:
     const int* count(InputLayout::Count which) const { return on_device(4 * which); }
 
 private:
-    std::vector<QueryTile> tiles_of(const Batch& batch, int tile_rows) const;
+    AttentionWork work_of(const Batch& batch, int tile_rows) const;
     void write_owners(const BatchPart& part, int member) const;
 
     const int group_;
     const int most_tile_rows_;
+    const int64_t split_blocks_;
     const int64_t most_outputs_;
     const Memory host_;
     const Memory device_;

@@ -21,9 +21,8 @@ public:
 
     DEVICE void run() {
         const Place last = p_.places[(tile_.first + tile_.count - 1) / p_.group];
-        const int splits = static_cast<int>(gridDim.z);
-        const int share = padded(larger((last.position + splits) / splits, int{least_split_positions}), 64);
-        const int begin = static_cast<int>(blockIdx.z) * share;
+        const int share = padded((last.position + last.splits) / last.splits, split_positions);
+        const int begin = tile_.split * share;
         const int end = smaller(begin + share, last.position + 1);
         if (begin >= end) return store_log_sum();
         stage_queries();
@@ -57,6 +56,12 @@ private:
     DEVICE int64_t head_of(int row) const {
         const int query = tile_.first + row;
         return (int64_t{query / p_.group} * gridDim.y + blockIdx.y) * p_.group + query % p_.group;
+    }
+
+    DEVICE int64_t result_of(int row) const {
+        const int query = tile_.first + row;
+        const int64_t result = p_.places[query / p_.group].first_result + tile_.split;
+        return (result * gridDim.y + blockIdx.y) * p_.group + query % p_.group;
     }
 
     DEVICE void stage_queries() const {
@@ -162,7 +167,7 @@ private:
 
     DEVICE void store_log_sum() const {
         if (row_ < tile_.count && own_thread() % row_lanes_ == 0)
-            p_.log_sums[head_of(row_) * gridDim.z + blockIdx.z] = highest_ + logf(total_);
+            p_.log_sums[result_of(row_)] = highest_ + logf(total_);
     }
 
     // Through the room of the scores, which has a tile for each warp.
@@ -173,7 +178,7 @@ private:
             __syncwarp();
             for (int index = 4 * own_lane(); index < 256 && first_row + index / 16 < tile_.count;
                  index += 4 * warp_lanes) {
-                const int64_t result = head_of(first_row + index / 16) * gridDim.z + blockIdx.z;
+                const int64_t result = result_of(first_row + index / 16);
                 store_quad(p_.results + result * p_.value_size, first_column + index % 16, p_.value_size,
                            *reinterpret_cast<const Quad*>(staged + index));
             }
@@ -198,21 +203,41 @@ KERNEL(attend, Attention, attention_threads, 2) {
     if (tile.count > 0) AttentionBlock(p, tile).run();
 }
 
-// Up to four values of one head, from `column` on. A split that saw no position has left no result.
-DEVICE Quad merge_head(const MergeSplits& p, int64_t head, int column) {
-    const float* log_sums = p.log_sums + head * p.splits;
-    float highest = -INFINITY;
-    for (int split = 0; split < p.splits; ++split) highest = larger(highest, log_sums[split]);
-    Quad sum{};
+// One value of a head, or four that are aligned. A split that saw no position has left no result, but it is
+// loaded all the same, so that no load has to wait for another.
+template <int count>
+DEVICE Quad merge_head(const MergeSplits& p, int token, int head, int column) {
+    constexpr int in_flight = count == 4 ? 4 : 1;
+    const Place place = p.places[token];
+    float highest = -1e30F;
     float total = 0;
-    for (int split = 0; split < p.splits; ++split) {
-        if (log_sums[split] == -INFINITY) continue;
-        const float weight = expf(log_sums[split] - highest);
-        add_quad(sum, load_quad(p.results + (head * p.splits + split) * p.value_size, column, p.value_size),
-                 weight);
-        total += weight;
+    Quad sum{};
+    NO_UNROLL
+    for (int first = 0; first < place.splits; first += in_flight) {
+        float log_sums[in_flight];
+        Quad results[in_flight];
+        UNROLL
+        for (int i = 0; i < in_flight; ++i) {
+            const int64_t result =
+                int64_t{place.first_result + smaller(first + i, place.splits - 1)} * p.heads + head;
+            const float* values = p.results + result * p.value_size + column;
+            log_sums[i] = first + i < place.splits ? p.log_sums[result] : -INFINITY;
+            results[i] = count == 4 ? *reinterpret_cast<const Quad*>(values) : Quad{{*values}};
+        }
+        UNROLL
+        for (int i = 0; i < in_flight; ++i) {
+            const float earlier = highest;
+            highest = larger(highest, log_sums[i]);
+            const float factor = expf(earlier - highest);
+            const float weight = expf(log_sums[i] - highest);
+            total = total * factor + weight;
+            UNROLL
+            for (int j = 0; j < count; ++j)
+                sum.values[j] = sum.values[j] * factor + (weight == 0 ? 0 : weight * results[i].values[j]);
+        }
     }
-    if (p.merged_log_sums != nullptr && column == 0) p.merged_log_sums[head] = highest + logf(total);
+    if (p.merged_log_sums != nullptr && column == 0)
+        p.merged_log_sums[int64_t{token} * p.heads + head] = highest + logf(total);
     Quad merged{};
     add_quad(merged, sum, 1 / total);
     return merged;
@@ -222,18 +247,19 @@ KERNEL(merge_splits, MergeSplits, row_threads, 8) {
     const int row = static_cast<int>(blockIdx.x);
     const int token = row / p.rows_per_token;
     if (token >= *p.rows) return;
-    const int64_t first_head =
-        int64_t{p.source_rows != nullptr ? p.source_rows[token] : token} * p.heads + row % p.rows_per_token;
+    const int source = p.source_rows != nullptr ? p.source_rows[token] : token;
+    const int first_head = row % p.rows_per_token;
     const int width = p.heads / p.rows_per_token * p.value_size;
     const int column = own_column() - p.lead;
     Quad quad{};
-    if (column >= 0 && column < width && column % p.value_size + 4 <= p.value_size && p.value_size % 4 == 0) {
-        quad = merge_head(p, first_head + column / p.value_size, column % p.value_size);
+    if (column >= 0 && column < width && column % 4 == 0 && p.value_size % 4 == 0) {
+        quad = merge_head<4>(p, source, first_head + column / p.value_size, column % p.value_size);
     } else {
         UNROLL
         for (int i = 0; i < 4; ++i) {
             if (const int own = column + i; own >= 0 && own < width)
-                quad.values[i] = merge_head(p, first_head + own / p.value_size, own % p.value_size).values[0];
+                quad.values[i] =
+                    merge_head<1>(p, source, first_head + own / p.value_size, own % p.value_size).values[0];
         }
     }
     store_activations(p.output, row, own_column(), quad);

@@ -133,6 +133,9 @@ struct Cache {
 struct Place {
     int position;
     int first_page;  // where the token's sequence starts in the page table
+    // Its positions are attended to in parts, each of which leaves a result.
+    int first_result;
+    int splits;
 };
 
 struct HeadPart {
@@ -164,14 +167,15 @@ struct StoreHeads {
     int adjacent_pairs;
 };
 
-// Queries of one sequence that attend together. They are numbered token × group + head within the group.
+// Queries of one sequence that attend together, to one part of its positions. They are numbered token × group
+// + head within the group.
 struct QueryTile {
     int first;
     int count;
+    int split;
 };
 
-// The grid is (tiles, KV heads, splits). Each split attends to a part of the positions, and leaves its result
-// and its log-sum-exp at [token][head][split].
+// The grid is (tiles, KV heads). Results, and their log-sum-exps, lie at [result][head].
 struct Attention {
     const uint16_t* queries;
     Cache cache;
@@ -187,7 +191,7 @@ struct Attention {
 };
 constexpr int attention_warps = 8;
 constexpr int sum_tiles_per_warp = 4;
-constexpr int least_split_positions = 64;
+constexpr int split_positions = 64;  // a split has a multiple of this many
 
 // Where an attention block keeps what, in bytes of shared memory. The queries come first.
 struct AttentionMemory {
@@ -209,6 +213,7 @@ struct AttentionMemory {
 struct MergeSplits {
     const float* results;
     const float* log_sums;
+    const Place* places;
     float* merged_log_sums;  // [token][head], or null
     const int* rows;
     const int* source_rows;  // or null for the same
@@ -216,7 +221,6 @@ struct MergeSplits {
     int heads;
     int rows_per_token;  // 1, or one for each head
     int value_size;
-    int splits;
     int lead;
 };
 
@@ -254,9 +258,8 @@ constexpr int64_t most_jobs(int64_t visits, int64_t experts) {
 
 constexpr int most_members = 8;
 constexpr int sum_threads = 1024;
-// Blocks that wait for another device must all be on the device at once.
-constexpr int most_waiting_blocks = 32;
 // Before a mailbox's rows, each block has a flag.
+constexpr int most_waiting_blocks = 32;
 constexpr int flag_bytes = 256;
 
 // A rank's term of a sum: a row of floats, the weighted results of its visits to experts, or both.
@@ -279,6 +282,7 @@ struct Exchange {
     uint64_t deadline_ns;
     int64_t slot_bytes;
     uint32_t index;   // within the step
+    int blocks;       // the most that may wait: they must all be on the device at once
     int members;      // 0 for no exchange
     int value_bytes;  // 4, 2 for bf16, or 1 for bytes that are followed by a bf16 step for each group
     int row_bytes;

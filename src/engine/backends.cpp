@@ -11,9 +11,15 @@ namespace {
 
 constexpr const char* built_without_kernels = "this program was built without nvcc";
 
+// Neither backend can run a GPU, though its driver is in order.
+struct Unusable : Error {
+    explicit Unusable(const Error& error) : Error(error) {}
+};
+
 class CheckedGpus final : public GpuFinder {
 public:
-    explicit CheckedGpus(std::string forced) : forced_(std::move(forced)) {}
+    CheckedGpus(std::string forced, Announce announce)
+        : forced_(std::move(forced)), announce_(std::move(announce)) {}
 
     std::vector<Device> all() override {
         std::vector<Device> devices;
@@ -21,7 +27,7 @@ public:
             if (info.integrated) continue;
             try {
                 devices.push_back(checked(info));
-            } catch (const Error& error) {
+            } catch (const Unusable& error) {
                 if (forced_ == backends::cuda) throw;
                 note("warning: {}, so {} is left out", error.what(), info.name());
             }
@@ -88,7 +94,8 @@ private:
 
     Device checked(const cuda::GpuInfo& info) {
         if (const auto found = checked_.find(info.ordinal); found != checked_.end()) return found->second;
-        auto [problem, free_bytes, context] = cuda::check_gpu(info);
+        auto [problem, free_bytes, context] = cuda::check_gpu(
+            info, [&](bool begins) { announce_("the check of inspan's kernels on " + info.name(), begins); });
         const bool has_ggml = forced_.empty() && ggml_lists(info.name());
         if (problem.empty()) {
             // Opening one is slow, and this worker goes on to probe the GPU or to run on it.
@@ -104,12 +111,14 @@ private:
         const std::string text =
             fmt::format("inspan's kernels cannot run on {} ({}): {}", info.name(), info.model, problem);
         if (!has_ggml)
-            throw failure("{}{}", text, forced_.empty() ? ". This build of ggml has no CUDA either" : "");
+            throw Unusable(
+                failure("{}{}", text, forced_.empty() ? ". This build of ggml has no CUDA either" : ""));
         note("warning: {}. It runs through ggml instead", text);
         return checked_[info.ordinal] = GpuFinder::named(info.name());
     }
 
     const std::string forced_;
+    const Announce announce_;
     std::map<int, Device> checked_;
 };
 
@@ -162,9 +171,23 @@ void switch_backend(DeviceSpec& device) {
 
 }  // namespace
 
-std::vector<Device> find_checked_devices(const DeviceQuery& query) {
-    CheckedGpus gpus(query.backend);
+std::vector<Device> find_checked_devices(const DeviceQuery& query, const Announce& announce) {
+    CheckedGpus gpus(query.backend, announce);
     return find_devices(query.list, query.default_cpus, query.threads, gpus);
+}
+
+// After a fault in a kernel, CUDA is of no more use to that process.
+Survey survey_devices(const Cluster& cluster, DeviceQuery query) {
+    for (;; query.backend = backends::ggml) {
+        auto workers = std::make_unique<Replica>(cluster);
+        try {
+            std::vector<Device> devices = workers->find_devices(query);
+            return {std::move(workers), std::move(devices)};
+        } catch (const PathError& error) {
+            if (!query.backend.empty()) throw failure("{} failed: {}", error.path(), error.what());
+            note("warning: {} failed: {}. Starting again with --backend ggml", error.path(), error.what());
+        }
+    }
 }
 
 void suit_backends(std::vector<Device>& devices, const ModelSpec& spec) {

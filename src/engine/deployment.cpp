@@ -140,8 +140,8 @@ Placement with_saved_plan(Placement placement, const ModelSpec& spec) {
 
 Deployment::Deployment(const ModelFile& model, Placement placement, Prediction prediction)
     : model_(model), placement_(std::move(placement)) {
-    auto surveyors = std::make_unique<Replica>(placement_.cluster);
-    devices_ = surveyors->find_devices(placement_.query());
+    auto [surveyors, found] = survey_devices(placement_.cluster, placement_.query());
+    devices_ = std::move(found);
     suit_backends(devices_, model.spec());
     const Chosen chosen = choose(model.spec(), placement_, prediction, devices_, *surveyors);
     plan_ = chosen.plan;

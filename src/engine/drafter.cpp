@@ -1,6 +1,7 @@
 #include "engine/drafter.h"
 
 #include "base/log.h"
+#include "engine/backends.h"
 #include "text/tokenizer.h"
 
 namespace inspan {
@@ -24,7 +25,7 @@ void check_vocabularies(const ModelFile& draft, const ModelFile& target) {
 }
 
 std::string usual_device(const DeviceQuery& query) {
-    const Device first = Replica().find_devices(query).front();
+    const Device first = survey_devices({}, query).devices.front();
     return first.is_cpu() ? "cpu" : first.name;
 }
 

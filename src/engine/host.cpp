@@ -1,5 +1,6 @@
 #include "engine/host.h"
 
+#include "engine/backends.h"
 #include "probe/probe.h"
 
 namespace inspan {
@@ -43,6 +44,11 @@ Topology measure_host(Replica& workers, const std::vector<Device>& devices, Fres
     place_on_hosts(topology, devices);
     if (queries.size() > 1) topology.network = workers.ask("network", [](int) { return Json(); })[0];
     return topology;
+}
+
+Topology measure_host(const Cluster& cluster, const DeviceQuery& query, Freshness freshness) {
+    const Survey survey = survey_devices(cluster, query);
+    return measure_host(*survey.workers, survey.devices, freshness);
 }
 
 }  // namespace inspan

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "comm/group.h"
-#include "exec/devices.h"
+#include "engine/protocol.h"
 #include "exec/nccl.h"
 
 namespace inspan {
@@ -22,8 +22,7 @@ struct PathTrial {
     std::span<const Device> devices;   // of the stage
     std::vector<std::string> dropped;  // paths that failed in an earlier start
     double deadline_s;
-    // Called before and after a path is tried. If the worker fails in between, it restarts without that path.
-    std::function<void(const std::string& path, bool begins)> announce;
+    Announce announce;
     Wire wire = Wire::f32;
 
     int member() const { return rank - static_cast<int>(stage.begin); }

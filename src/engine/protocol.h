@@ -12,12 +12,13 @@
 //
 //   unasked, from a worker
 //   alive    bytes loaded so far; sent twice a second
-//   trial    {path, begins}: a way to sum is being tested
+//   trial    {path, begins}: a way to sum, or our CUDA kernels, are being tested
 //   error    {code, message, ranks at fault}; the worker then exits
 //
 // All other messages go to and from the stepper on the first host, and requests.h lists them.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,9 @@
 #include "topology/topology.h"
 
 namespace inspan {
+
+// Called before and after a path is tried. If the worker fails in between, it restarts without that path.
+using Announce = std::function<void(const std::string& path, bool begins)>;
 
 struct DeviceQuery {
     std::string list;

@@ -17,7 +17,7 @@ public:
     struct Listener {
         std::function<void()> loaded;  // once, when all ranks are
         std::function<void(StepResult)> completed;
-        std::function<void(const std::string& path, bool begins)> announce;  // see PathTrial
+        Announce announce;
         std::function<void(const std::exception&, const std::string& where, const std::vector<int>& ranks)>
             failed;
     };

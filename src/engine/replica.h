@@ -25,7 +25,7 @@ private:
     std::vector<int> ranks_;
 };
 
-// A worker failed while it tested a way to sum. Another may do without that one.
+// A worker failed while it tested a way to sum, or our kernels. Another may do without.
 class PathError : public Error {
 public:
     PathError(const std::string& message, std::string path)

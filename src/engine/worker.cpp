@@ -82,7 +82,7 @@ private:
         } else if (type == "find") {
             const auto query = body.get<DeviceQuery>();
             if (query.verbose) show_ggml_log();
-            answer_later(type, [query] { return Json(find_checked_devices(query)); });
+            answer_later(type, [this, query] { return Json(find_checked_devices(query, announcer())); });
         } else if (type == "probe") {
             answer_later(type, [query = body.get<ProbeQuery>()] {
                 return query.devices.empty() ? Json() : Json(probe_with_cache(query.devices, query.anew));
@@ -133,6 +133,13 @@ private:
         return nullptr;
     }
 
+    Announce announcer() {
+        return [this](const std::string& path, bool begins) {
+            trials_ += begins ? 1 : -1;
+            front().send(make_message("trial", {{"path", path}, {"begins", begins}}));
+        };
+    }
+
     void load(const Launch& launch) {
         starting_ = true;
         stall_timeout_s_ = launch.stall_timeout_s;
@@ -140,12 +147,8 @@ private:
         const auto completed = [this](StepResult result) {
             tasks_.push([this, moved = std::move(result)] { stepper_->complete(moved); });
         };
-        const auto announce = [this](const std::string& path, bool begins) {
-            trials_ += begins ? 1 : -1;
-            front().send(make_message("trial", {{"path", path}, {"begins", begins}}));
-        };
         ranks_.emplace(launch, network_, host_names_, std::min(stall_timeout_s_, longest_trial_s),
-                       Ranks::Listener{loaded, completed, announce, fail});
+                       Ranks::Listener{loaded, completed, announcer(), fail});
     }
 
     void become_ready() {
@@ -209,6 +212,8 @@ void run_worker() {
     // Messages of a few MiB come and go in every layer; fresh pages for each would cost more than the copy.
     mallopt(M_MMAP_THRESHOLD, 32 * mebibyte);
     mallopt(M_TRIM_THRESHOLD, 64 * mebibyte);
+    // Ranks that share a card wait for each other in kernels, so their streams must not share a queue.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     ggml_log_set(record_ggml_log, nullptr);
     ggml_set_abort_callback([](const char* message) {
         fail(failure("{} ({})", message, take_ggml_error()), "ggml aborted", Ranks::current());

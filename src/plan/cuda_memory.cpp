@@ -67,8 +67,8 @@ private:
         const int64_t heads = op.input.width / config_.head_size;
         need(Buffer::inputs, InputLayout(rows, heads / program_.kv_heads).end);
         need(Buffer::stored_queries, 2 * rows * heads * round_up(config_.head_size, 16));
-        need(Buffer::split_results, 4 * std::max(rows, split_rows) * op.output.width);
-        need(Buffer::log_sums, 4 * std::max(rows, split_rows) * heads);
+        need(Buffer::split_results, 4 * (rows + most_split_results) * op.output.width);
+        need(Buffer::log_sums, 4 * (rows + most_split_results) * heads);
     }
 
     void add_experts(const Op& op, int64_t rows) {
@@ -101,13 +101,13 @@ Bytes held_bytes(const Slice& slice, bool is_vector) {
     return round_up(is_vector ? slice.bytes : slice.matrices * matrix_bytes(slice), 128);
 }
 
-InputLayout::InputLayout(int64_t rows, int64_t group) : most_tiles(rows * divide_up(group, 16)) {
+InputLayout::InputLayout(int64_t rows, int64_t group) : unsplit_tiles(rows * divide_up(group, 16)) {
     Bytes taken = 0;
     const auto take = [&](Bytes bytes) { return std::exchange(taken, taken + round_up(bytes, 16)); };
     take(4 * counts);
     shortlists = take(rows * Bytes{sizeof(Shortlist)});
     places = take(rows * Bytes{sizeof(Place)});
-    tiles = take(most_tiles * Bytes{sizeof(QueryTile)});
+    tiles = take((unsplit_tiles + most_split_blocks) * Bytes{sizeof(QueryTile)});
     output_rows = take(4 * rows);
     owners = {take(4 * rows), take(4 * rows)};
     stage_rows = {take(4 * rows), take(4 * rows)};

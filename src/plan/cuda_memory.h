@@ -14,8 +14,9 @@ constexpr int64_t least_cublas_rows = 128;
 // Weights are widened a slab at a time, which the larger cards' second-level cache can hold.
 constexpr Bytes slab_bytes = 32 * mebibyte;
 constexpr Bytes cublas_workspace_bytes = 4 * mebibyte;
-// Attention keeps results for this many tokens × splits, or for a whole batch with no splits.
-constexpr int64_t split_rows = 128;
+// The most that splitting long sequences adds to attention: blocks for each KV head, and results.
+constexpr int64_t most_split_blocks = 256;
+constexpr int64_t most_split_results = 128;
 
 // The type in which weights are held: their own, or Q8_0 if that has no kernels.
 WeightType held_type(ggml_type type);
@@ -29,7 +30,7 @@ struct InputLayout {
 
     InputLayout(int64_t rows, int64_t group);
 
-    int64_t most_tiles;
+    int64_t unsplit_tiles;
     Bytes shortlists, places, tiles, output_rows;
     // For tokens and for outputs, where sequences are split: the member that each of the stage's rows belongs
     // to, and the place among those of each of the rank's own.

@@ -7,6 +7,7 @@
 
 #include "cache_pool.h"
 #include "comparisons.h"
+#include "cuda/attention_work.h"
 #include "emulator.h"
 
 namespace inspan::cuda::test {
@@ -86,15 +87,20 @@ private:
         const Range run = test_.runs[sequence];
         const int queries = static_cast<int>(run.size()) * test_.group;
         const int first = static_cast<int>(places_.size()) * test_.group;
-        for (int done = 0; done < queries; done += test_.tile_rows)
-            tiles_.push_back({first + done, std::min(test_.tile_rows, queries - done)});
+        // Neighbours differ in their splits.
+        const int splits = std::max(test_.splits - sequence % 2, 1);
+        for (int done = 0; done < queries; done += test_.tile_rows) {
+            for (int split = 0; split < splits; ++split)
+                tiles_.push_back({first + done, std::min(test_.tile_rows, queries - done), split});
+        }
         std::vector<Table> keys, values;
         for (int head = 0; head < test_.cache.kv_heads; ++head) {
             keys.push_back(fill_cells(sequence, 0, head, random));
             values.push_back(test_.cache.is_latent() ? keys.back() : fill_cells(sequence, 1, head, random));
         }
         for (int position = static_cast<int>(run.begin); position < run.end; ++position) {
-            places_.push_back(pool_.place(sequence, position));
+            places_.push_back({position, pool_.place(sequence, position).first_page, split_results_, splits});
+            split_results_ += splits;
             results_.emplace_back();
             log_sums_.emplace_back();
             for (int head = 0; head < heads_; ++head)
@@ -123,15 +129,17 @@ private:
         if (test_.not_a_number) pool_.erase(*test_.not_a_number);
         const int tokens = static_cast<int>(places_.size());
         const int size = test_.cache.value_size();
-        float* results = arrays_.poisoned(tokens * heads_ * test_.splits * size);
-        float* log_sums = arrays_.poisoned(tokens * heads_ * test_.splits);
-        gpu.attend({arrays_.put(queries_), pool_.upload(arrays_), arrays_.put(places_), arrays_.put(tiles_),
-                    results, log_sums, test_.group, size, test_.tile_rows, 0, scale_},
-                   {std::ssize(tiles_), test_.cache.kv_heads, test_.splits});
+        float* results = arrays_.poisoned(split_results_ * heads_ * size);
+        float* log_sums = arrays_.poisoned(split_results_ * heads_);
+        const Place* places = arrays_.put(places_);
+        gpu.attend({arrays_.put(queries_), pool_.upload(arrays_), places, arrays_.put(tiles_), results,
+                    log_sums, test_.group, size, test_.tile_rows, 0, scale_},
+                   std::ssize(tiles_), test_.cache.kv_heads);
         const int rows = test_.kept.empty() ? tokens : static_cast<int>(test_.kept.size());
         const int per_token = test_.cache.is_latent() ? heads_ : 1;
         merge_ = {results,
                   log_sums,
+                  places,
                   arrays_.poisoned(tokens * heads_),
                   arrays_.count(rows),
                   arrays_.put(test_.kept),
@@ -139,7 +147,6 @@ private:
                   heads_,
                   per_token,
                   size,
-                  test_.splits,
                   test_.lead};
         gpu.merge_splits(merge_, rows + 1);
     }
@@ -151,6 +158,7 @@ private:
     Arrays arrays_;
     std::vector<Place> places_;
     std::vector<QueryTile> tiles_;
+    int split_results_ = 0;
     std::vector<uint16_t> queries_;
     Table results_, log_sums_;  // for each token
     MergeSplits merge_{};
@@ -240,6 +248,39 @@ TEST_F(Attending, NeverHidesACellThatIsNotANumber) {
                                         [](float value) { return std::isnan(value); }))
             << "variant " << variant;
     }
+}
+
+TEST(DividingAttention, KeepsToItsRoomAndGivesEachQueryAllItsSplits) {
+    Random random(6);
+    for (int round = 0; round < 300; ++round) {
+        const int group = 1 + random.below(40), blocks = 1 + random.below(256), spare = random.below(129);
+        std::vector<inspan::Run> runs(1 + random.below(9));
+        int64_t tokens = 0, unsplit = 0;
+        for (int64_t cell = 0; inspan::Run& run : runs) {
+            run = {0, cell += 1 << 20, random.below(1 << random.below(18)), 1 + random.below(1 + round % 20)};
+            tokens += run.tokens;
+            unsplit += divide_up(run.tokens * group, 16);
+        }
+        const AttentionWork work = divide_attention(runs, group, 16, blocks, spare);
+        EXPECT_LE(std::ssize(work.tiles), unsplit + blocks);
+        ASSERT_LE(work.results, tokens + spare);
+        std::vector<int> writes(work.results * group);
+        for (const auto& [first, count, split] : work.tiles) {
+            for (int query = first; query < first + count; ++query)
+                ++writes.at((work.places.at(query / group).first_result + split) * group + query % group);
+        }
+        EXPECT_EQ(std::ranges::count(writes, 1), std::ssize(writes));
+    }
+}
+
+TEST(DividingAttention, SplitsOnlyTheLongSequenceAndJoinsDrafts) {
+    const std::vector<inspan::Run> runs{
+        {0, 0, 100, 1}, {1, 256, 99999, 1}, {1, 256, 100000, 1}, {2, 1 << 20, 300, 1}};
+    const AttentionWork work = divide_attention(runs, 4, 16, 32, 128);
+    std::vector<int> splits(work.places.size());
+    std::ranges::transform(work.places, splits.begin(), &Place::splits);
+    EXPECT_EQ(splits, std::vector({1, 31, 31, 1}));
+    EXPECT_EQ(work.tiles.size(), 33);
 }
 
 using AttendingInEmulator = Attending;

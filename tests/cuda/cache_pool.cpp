@@ -27,7 +27,7 @@ CachePool::CachePool(CacheShape shape, const std::vector<Range>& positions, Rand
 }
 
 std::pair<Bytes, Bytes> CachePool::offsets(const Cell& cell) const {
-    const auto [position, first_page] = cell.place;
+    const int position = cell.place.position, first_page = cell.place.first_page;
     const Bytes start = page_table_.at(first_page + position / cache_page_cells) * page_bytes() +
                         (cell.plane * shape_.kv_heads + cell.head) * head_bytes();
     const int index = position % cache_page_cells;

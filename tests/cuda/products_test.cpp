@@ -177,7 +177,7 @@ protected:
         const std::pair found{
             added("weight_bytes_loaded_by_name") / added("weight_sector_bytes_by_name"),
             fmt::format("{} of {} on {}", kernel, ggml_type_name(shape.matrices[0].type), gpu.info().model)};
-        EXPECT_GE(found.first, 0.9) << found.second;
+        EXPECT_GE(found.first, limit_) << found.second;
         least_ = std::min(least_, found);
     }
 
@@ -192,6 +192,8 @@ protected:
             }
         }
     }
+
+    double limit_ = 0.9;
 
     void print_least() const {
         fmt::print("least sector efficiency: {:.1f}%, in {}\n", 100 * least_.first, least_.second);
@@ -214,7 +216,10 @@ TEST_F(ProductsInEmulator, UseTheirSectors) {
     print_least();
 }
 
-TEST_F(ProductsInEmulator, UseTheirSectorsAfterAnOddLead) {
+// Only a rank with fewer than 32 channels starts within a group. Its panels then straddle two of the
+// matrix's, and the scales of Q5_0, Q5_1 and MXFP4 fall short of nine tenths.
+TEST_F(ProductsInEmulator, UseMostOfTheirSectorsAfterAnOddLead) {
+    limit_ = 0.87;
     check_gated_sectors(13);
     print_least();
 }

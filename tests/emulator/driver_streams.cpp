@@ -69,6 +69,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
         forbid_during_capture();
         ++counts().host_waits;
         wait_for(end_of(stream), lock);
+        if (settings().kernels_crash) throw Error{CUDA_ERROR_ILLEGAL_ADDRESS, ""};
         current_context();
     });
 }

@@ -97,6 +97,8 @@ void read_fault(Settings& result) {
         result.wrong_tiles = true;
     } else if (fault == "peer writes vanish") {
         result.peer_writes_vanish = result.has_peers = true;
+    } else if (fault == "kernels crash") {
+        result.kernels_crash = true;
     } else if (fault == "no cublas") {
         result.no_cublas = true;
     } else if (fault == "no waits on events") {

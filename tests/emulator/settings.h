@@ -27,6 +27,7 @@ struct Settings {
     bool wrong_byte_products = false;
     bool wrong_tiles = false;
     bool peer_writes_vanish = false;
+    bool kernels_crash = false;
     bool no_cublas = false;
     bool no_waits_on_events = false;
     std::string kernel_without_barrier;
