@@ -24,7 +24,7 @@ def error_of(first, second):
     "sampling",
     [
         "--temp 0 --repeat-penalty 1.3",
-        "--temp 1.5 --top-k 100 --top-p 0.9 --frequency-penalty 0.7 --presence-penalty 0.3 --repeat-penalty 1.2",
+        "--temp 1.5 --top-k 100 --frequency-penalty 0.7 --presence-penalty 0.3 --repeat-penalty 1.2",
         "--temp 1 --top-k 0 --top-p 1 --min-p 0",
         "--temp 1 --top-k 0 --top-p 0.8",
     ],

@@ -2,6 +2,7 @@
 #include "model/checkpoint.h"
 #include "model/locate.h"
 #include "model/model_file.h"
+#include "support/emulator.h"
 #include "support/models.h"
 #include "support/skips.h"
 #include "text/tokenizer.h"
@@ -39,6 +40,8 @@ TEST_P(TinyCheckpoint, MatchesTransformers) {
     const Json record = read_json(reference / (GetParam() + ".json"));
     expect_recorded_tokens(reference / GetParam(), record);
     expect_recorded_answer(reference / GetParam(), record, "--devices cpu:2 --tp 2", 1e-5);
+    const EmulatedGpus emulated(2);
+    expect_recorded_answer(reference / GetParam(), record, cuda_devices(2) + "--tp 2", 1e-5);
 }
 
 INSTANTIATE_TEST_SUITE_P(Import, TinyCheckpoint, testing::Values("llama", "mistral", "qwen2", "qwen3"),
@@ -53,6 +56,8 @@ TEST_P(TinyExpertCheckpoint, MatchesTransformers) {
     expect_recorded_tokens(model, record);
     for (const std::string split : {"--ep 1", "--ep 2 --ep-form mirrored", "--ep-form split"})
         expect_recorded_answer(model, record, "--devices cpu:2 --tp 2 " + split, 1e-5);
+    const EmulatedGpus emulated(2);
+    expect_recorded_answer(model, record, cuda_devices(2) + "--tp 2 --ep 2 --ep-form mirrored", 1e-5);
 }
 
 INSTANTIATE_TEST_SUITE_P(Import, TinyExpertCheckpoint,
@@ -110,6 +115,8 @@ TEST(Import, TheDefaultModelMatchesTransformers) {
     expect_recorded_tokens(default_model, record);
     for (const char* split : {"--devices cpu:2 --tp 2", "--devices cpu:2 --pp 2"})
         expect_recorded_answer(default_model, record, split, 1e-5);
+    const EmulatedGpus emulated(2);
+    expect_recorded_answer(default_model, record, cuda_devices(2) + "--tp 2", 1e-5);
     const Json answer =
         inspan({"run", std::string(default_model) + ":Q8_0", "-p", "What is the capital of France?", "--temp",
                 "0", "--json", "--devices", "cpu:2"})

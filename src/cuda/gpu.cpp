@@ -58,8 +58,8 @@ Gpu::Gpu(GpuInfo info)
     : info_(std::move(info)),
       context_(info_.ordinal),
       module_(kernels_path().empty() ? Module(inspan_kernels_start) : Module(kernels_path())) {
-    for (const std::string_view name : kernel_names)
-        kernels_[name] = module_.kernel(name.data(), name == "attend" ? info_.shared_bytes : 0);
+    for (const char* name : kernel_names)
+        kernels_[name] = module_.kernel(name, name == std::string_view("attend") ? info_.shared_bytes : 0);
 }
 
 template <class Parameters>

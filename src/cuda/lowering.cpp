@@ -11,27 +11,7 @@ bool is_head_value(Value value) {
     return value == Value::query || value == Value::key || value == Value::value;
 }
 
-int width_of(const Operand& operand) {
-    return static_cast<int>(operand.width);
-}
-
 }  // namespace
-
-Workspace::Workspace(std::shared_ptr<const Resident> own_resident, int own_half)
-    : resident(std::move(own_resident)),
-      half(own_half),
-      inputs(resident->assignment.model.spec().config, resident->assignment.program, resident->gpu.info(),
-             resident->sizes[static_cast<size_t>(Buffer::inputs)]) {
-    for (auto i = static_cast<size_t>(Buffer::hidden); i < own_buffers; ++i)
-        buffers[i] = {Memory::Kind::device, resident->sizes[i], "activations"};
-    for (const Segment& segment : resident->assignment.program.segments)
-        ops.insert(ops.end(), segment.ops.begin(), segment.ops.end());
-}
-
-const Memory& Workspace::buffer(Buffer which) const {
-    const auto index = static_cast<size_t>(which);
-    return index < own_buffers ? buffers[index] : resident->buffer(which);
-}
 
 Lowering::Lowering(const Workspace& workspace, Links* links)
     : workspace_(workspace),
@@ -325,83 +305,6 @@ void Lowering::add(const Op& op) {
     if (op.output.value == Value::partial) return;
     pending_.updated = workspace_.floats(op.output);
     if (const Op* bias = take(Kind::add_bias)) pending_.bias = resident_.vector(bias->index);
-}
-
-// As floats, for the host to take and replace.
-void Lowering::gather_term(const Operand& term) {
-    if (pending_.term.results != nullptr) {
-        gpu_.add_norm({.term = pending_.term,
-                       .updated = workspace_.floats(term),
-                       .rows = count_of(term.rows),
-                       .width = width_of(term)},
-                      most(term.rows));
-    }
-    pending_.term = {workspace_.floats(term)};
-}
-
-Exchange Lowering::next_exchange(Rows rows) {
-    return links_->next_exchange(inputs_.on_device<uint32_t>(4 * InputLayout::sequence), first_exchange_,
-                                 most(rows));
-}
-
-void Lowering::reduce(const Operand& term) {
-    if (links_ == nullptr) return gather_term(term);
-    if (inputs_.shape().captured) {
-        pending_.exchange = next_exchange(term.rows);
-        pending_.sends = 1;
-    } else if (most(term.rows) > 0) {
-        links_->start_sum(workspace_.half, std::exchange(pending_.term, {}), count_of(term.rows),
-                          most(term.rows));
-        sum_under_way_ = true;
-    }
-}
-
-void Lowering::send(const SendRows& launch, int64_t rows) {
-    gpu_.send_rows(launch, rows);
-    if (!inputs_.shape().captured) links_->wait_for_all();
-}
-
-void Lowering::transfer(const Transfer& transfer) {
-    const auto& [kind, own, other] = transfer;
-    dispatched_ = own.rows;
-    const size_t which = own.rows == Rows::all ? 0 : 1;
-    const int* owners = inputs_.on_device(inputs_.layout().owners[which]);
-    const int* stage_rows = inputs_.on_device(inputs_.layout().stage_rows[which]);
-    const bool routed = kind != Transfer::Kind::gather;
-    const Routes own_routes = routed ? routes_of(own.rows) : Routes{};
-    const int64_t rows = most(other.rows);
-    if (kind == Transfer::Kind::combine) {
-        pending_.exchange = next_exchange(other.rows);
-        pending_.dispatched = own_routes;
-        pending_.stage_rows = stage_rows;
-        const Term results{nullptr, std::exchange(pending_.term.results, nullptr), pending_.term.routes};
-        return send({results, pending_.exchange, {}, owners, nullptr, count_of(other.rows), width_of(own)},
-                    rows);
-    }
-    if (kind != Transfer::Kind::collect) {
-        dispatch_ = next_exchange(other.rows);
-        send({{workspace_.floats(own)},
-              dispatch_,
-              own_routes,
-              nullptr,
-              stage_rows,
-              count_of(own.rows),
-              width_of(own)},
-             rows);
-    }
-    if (kind == Transfer::Kind::dispatch) return;
-    gpu_.collect_rows(
-        {dispatch_, routed ? workspace_.floats(program_.routes(other.rows)) : nullptr, own_routes.held,
-         owners, count_of(other.rows), announce(other).activations, own_routes.active, width_of(own)},
-        rows);
-}
-
-// A term has room for one row of floats, so the shared experts' goes into the stream before the others'
-// comes.
-void Lowering::transfer_through_host(const Transfer& transfer) {
-    if (transfer.kind == Transfer::Kind::collect && pending_.updated != nullptr)
-        update_stream({}, transfer.own.rows);
-    if (transfer.kind == Transfer::Kind::combine) gather_term(transfer.other);
 }
 
 }  // namespace inspan::cuda

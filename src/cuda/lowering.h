@@ -4,26 +4,9 @@
 #pragma once
 
 #include "cuda/links.h"
-#include "cuda/resident.h"
-#include "cuda/step_inputs.h"
+#include "cuda/workspace.h"
 
 namespace inspan::cuda {
-
-// What one half of a step, or a whole one, has for itself.
-struct Workspace {
-    Workspace(std::shared_ptr<const Resident> resident, int half);
-
-    const Memory& buffer(Buffer which) const;
-    float* floats(const Operand& operand) const {
-        return buffer(*buffer_of(operand.value, operand.rows)).at<float>();
-    }
-
-    const std::shared_ptr<const Resident> resident;
-    const int half;
-    StepInputs inputs;
-    std::array<Memory, own_buffers> buffers;
-    std::vector<Op> ops;  // of all segments
-};
 
 class Lowering {
 public:
@@ -45,6 +28,8 @@ private:
         int lead = 0;
     };
 
+    static int width_of(const Operand& operand) { return static_cast<int>(operand.width); }
+
     const Op* take(Op::Kind kind);
     void lower(const Op& op);
     void normalize(const Op& op);
@@ -58,7 +43,9 @@ private:
     Input& announce(Operand operand, int64_t rows_per_token = 1);
     Activations input_of(const Operand& operand);
     Routes routes_of(Rows rows) const;
-    void update_stream(AddNorm launch, Rows rows);
+    void update_stream(AddNorm norm, Rows rows);
+
+    // In lowering_exchanges.cpp.
     void gather_term(const Operand& term);
     void reduce(const Operand& term);
     void send(const SendRows& launch, int64_t rows);
