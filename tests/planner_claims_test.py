@@ -113,11 +113,13 @@ def test_the_oculink_rig_is_explained(cli):
         assert words in text
 
 
-@pytest.mark.parametrize(("backend", "narrowest"), [("ggml", "bf16"), ("cuda", "q8")])
-def test_a_gpus_link_is_rounded_only_where_it_limits_the_speed(cli, backend, narrowest):
+@pytest.mark.parametrize(("backend", "narrowest", "usual"), [("ggml", "bf16", "f32"), ("cuda", "q8", "bf16")])
+def test_a_gpus_link_is_rounded_only_where_it_limits_the_speed(cli, backend, narrowest, usual):
     prompts = f"--backend {backend} --tp 2 --prompt-tokens 4000 --output-tokens 8"
     slow = RIG.replace("oculink", "usb4")
     chosen, exact = best(cli, f"{slow} {prompts}"), best(cli, f"{slow} {prompts} --wire f32")
     assert chosen["wire"] == narrowest and chosen["prefill_tok_s"] > 1.02 * exact["prefill_tok_s"]
-    assert best(cli, f"{RIG} --backend {backend} --tp 2")["wire"] == "f32"
-    assert best(cli, f"{RIG.replace('oculink', 'pcie4x16')} {prompts}")["wire"] == "f32"
+    assert best(cli, f"{RIG} --backend {backend} --tp 2")["wire"] == usual
+    assert best(cli, f"{RIG.replace('oculink', 'nvlink3')} {prompts}")["wire"] == "f32"
+    if backend == "ggml":
+        assert best(cli, f"{RIG.replace('oculink', 'pcie4x16')} {prompts}")["wire"] == "f32"

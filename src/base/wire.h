@@ -29,7 +29,7 @@ constexpr Bytes wire_bytes(Wire wire, int64_t values) {
 
 // With a narrow wire, terms of this many tokens also cross a GPU's own link as bf16. Smaller ones would gain
 // less than widening them costs.
-constexpr int64_t least_narrowed_rows = 16;
+constexpr int64_t least_narrowed_rows = 9;
 
 // In a direct all-reduce every rank sends all its values to every other, in one round. Otherwise each
 // rank sums one part and then shares it: two rounds, but 2 / ranks of the bytes.

@@ -13,13 +13,14 @@ void add_device_options(Command& command, DeviceQuery& devices) {
     command.text("--devices", "LIST", devices.list,
                  "Such as cpu:2 or CUDA0,CUDA1 (default: all GPUs, else the CPU)");
     command.number("--threads", devices.threads, 1, 1024, "Threads of each CPU device (default: its cores)");
-    command.option("--backend", "cuda|ggml",
-                   "For NVIDIA GPUs: inspan's own kernels, or ggml's (default: the faster)",
-                   [&](const std::string& name) {
-                       devices.backend = lower(trim(name));
-                       if (devices.backend != backends::cuda && devices.backend != backends::ggml)
-                           throw bad_input("--backend takes cuda or ggml, not '{}'", name);
-                   });
+    command.option(
+        "--backend", "cuda|ggml", "For NVIDIA GPUs: inspan's own kernels, or ggml's (default: the faster)",
+        [&](const std::string& name) {
+            devices.backend = lower(trim(name));
+            if (devices.backend != backends::cuda && devices.backend != backends::ggml)
+                throw bad_input(
+                    "--backend takes cuda or ggml, not '{}'. For the CPU or Vulkan, use --devices", name);
+        });
     command.flag("--verbose", devices.verbose, "Show ggml's own log");
 }
 

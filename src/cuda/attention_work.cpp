@@ -1,5 +1,7 @@
 #include "cuda/attention_work.h"
 
+#include <numeric>
+
 #include "base/range.h"
 
 namespace inspan::cuda {
@@ -24,12 +26,18 @@ AttentionWork divide_attention(std::span<const Run> runs, int group, int tile_ro
     int64_t all_positions = 0;
     for (const Run& run : joined)
         all_positions += divide_up(run.tokens * group, tile_rows) * (run.position + run.tokens);
-    const int64_t share = std::max<int64_t>(split_positions, divide_up(all_positions, blocks));
+    int64_t share = std::max<int64_t>(split_positions, divide_up(all_positions, blocks));
+    const auto splits_of = [&](const Run& run) {
+        return std::max<int64_t>((run.position + run.tokens) / share, 1);
+    };
+    const auto add_results = [&](int64_t sum, const Run& run) {
+        return sum + (splits_of(run) - 1) * run.tokens;
+    };
+    while (std::accumulate(joined.begin(), joined.end(), int64_t{0}, add_results) > spare_results)
+        share += share / 8;
     AttentionWork work;
     for (const Run& run : joined) {
-        const int splits = static_cast<int>(
-            std::clamp<int64_t>((run.position + run.tokens) / share, 1, 1 + spare_results / run.tokens));
-        spare_results -= (splits - 1) * run.tokens;
+        const int splits = static_cast<int>(splits_of(run));
         const int first = static_cast<int>(work.places.size()) * group;
         const int queries = static_cast<int>(run.tokens) * group;
         // The last tile comes first, since it has the most positions to attend to.

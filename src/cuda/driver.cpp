@@ -11,7 +11,9 @@ namespace inspan::cuda {
 namespace {
 
 constexpr int out_of_memory = 2;
+constexpr int no_device = 100;
 constexpr int not_found = 500;
+constexpr int not_ready = 600;
 constexpr int peer_access_already_enabled = 704;
 constexpr int attribute_multiprocessors = 16;
 constexpr int attribute_integrated = 18;
@@ -42,11 +44,14 @@ int try_driver(Arguments... arguments) {
     return function != nullptr ? function(arguments...) : not_found;
 }
 
-void check_status(int status, const char* what) {
-    if (status == 0) return;
+std::string status_text(int status) {
     const char* text = nullptr;
     try_driver<"cuGetErrorString">(status, &text);
-    throw failure("{} failed: {}", what, text != nullptr ? text : "an unknown error");
+    return text != nullptr ? text : fmt::format("error {}", status);
+}
+
+void check_status(int status, const char* what) {
+    if (status != 0) throw failure("{} failed: {}", what, status_text(status));
 }
 
 template <FunctionName name, class... Arguments>
@@ -97,6 +102,11 @@ std::vector<GpuInfo> list_gpus() {
     std::vector<GpuInfo> gpus(count);
     for (int ordinal = 0; ordinal < count; ++ordinal) gpus[ordinal] = ask_about(ordinal);
     return gpus;
+}
+
+std::string driver_problem() {
+    const int status = driver_library() == nullptr ? 0 : try_driver<"cuInit">(0U);
+    return status == 0 || status == no_device ? "" : status_text(status);
 }
 
 GpuInfo find_gpu(const std::string& name, const std::string& id) {
@@ -215,6 +225,12 @@ Graph Stream::capture(const std::function<void()>& issue) const {
 
 void Stream::replay(const Graph& graph) const {
     call_driver<"cuGraphLaunch">(graph.graph_.get(), handle());
+}
+
+bool Stream::is_idle() const {
+    const int status = try_driver<"cuStreamQuery">(handle());
+    if (status != not_ready) check_status(status, "cuStreamQuery");
+    return status == 0;
 }
 
 void Stream::wait() const {

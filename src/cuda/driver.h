@@ -26,6 +26,9 @@ struct GpuInfo {
 // Empty if there is no driver. It opens no context.
 std::vector<GpuInfo> list_gpus();
 
+// Why the driver does not start, or "" if it does, is not installed, or has no GPU.
+std::string driver_problem();
+
 // By its PCI address, because when a card drops out the driver gives its name to the next. Throws if it is
 // gone.
 GpuInfo find_gpu(const std::string& name, const std::string& id);
@@ -123,6 +126,7 @@ public:
     Graph capture(const std::function<void()>& issue) const;
     void replay(const Graph& graph) const;
 
+    bool is_idle() const;
     // The worker's watchdog is its deadline.
     void wait() const;
 

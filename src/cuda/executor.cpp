@@ -84,9 +84,7 @@ public:
         } else if (replayed_ == nullptr) {
             stream_.copy(values.data(), workspace_.floats(operand), Bytes(values.size_bytes()));
         }
-        stream_.wait();
-        if (const std::optional<int> late = links_ != nullptr ? links_->late_rank() : std::nullopt)
-            throw LateRank(*late, links_->deadline_s());
+        links_ != nullptr ? links_->wait() : stream_.wait();
     }
 
     std::vector<TokenLogit> shortlist(int64_t row) const override { return shortlists_.of(row); }
@@ -103,7 +101,7 @@ private:
     uint32_t exchanges() const { return links_ != nullptr ? links_->exchanges() : 0; }
 
     int64_t most_logits() const {
-        const StepShape& shape = workspace_.inputs.shape();
+        const LaunchShape& shape = workspace_.inputs.shape();
         return program_.result.rows == Rows::gathered ? shape.stage_outputs : shape.outputs;
     }
 
@@ -142,7 +140,7 @@ private:
     void start(const Batch& batch) override {
         for (const CellCopy& copy : batch.copies) workspace_.resident->copy_cells(copy);
         StepInputs& inputs = workspace_.inputs;
-        const StepShape shape = inputs.exact_shape(batch, context().part);
+        const LaunchShape shape = inputs.exact_shape(batch, context().part);
         replayed_ = context().is_half ? nullptr : captured_for(shape.stage_tokens);
         inputs.use(replayed_ != nullptr ? inputs.captured_shape(replayed_->tokens) : shape);
         inputs.write(batch, context().part, member_, exchanges());

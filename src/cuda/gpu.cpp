@@ -44,6 +44,17 @@ bool may_halve_blocks(const Product& product) {
            product.input.stride >= product_warps * panel_rows / rows * 2 * group_values;
 }
 
+// While half of a panel's warps would get no columns.
+bool may_double_blocks(const Product& product) {
+    const int warps = product_warps * panel_rows / product.block_rows / 2;
+    const auto allows = [&](const Matrix& matrix) {
+        const BlockLayout layout = layout_of(matrix.type);
+        return matrix.rows == 0 || (matrix.rows > product.block_rows &&
+                                    product.input.stride <= warps * layout.in_flight() * layout.values);
+    };
+    return product.gated.stride == 0 && std::ranges::all_of(product.matrices, allows);
+}
+
 Grid grid_of_exchange(const Exchange& exchange, int64_t rows) {
     return {exchange.sequence != nullptr ? std::clamp<int64_t>(rows, 1, exchange.blocks) : rows};
 }
@@ -84,24 +95,25 @@ void Gpu::add_bias(const AddBias& parameters, int64_t rows) const {
 
 void Gpu::multiply(Product parameters, int64_t rows, int64_t heads) const {
     constexpr int threads = product_warps * warp_lanes;
-    const Routes& routes = parameters.routes;
-    parameters.block_rows = panel_rows;
-    if (rows > most_vector_rows) {
-        const int64_t jobs = parameters.jobs != nullptr
-                                 ? most_jobs(rows * routes.active, routes.held.end - routes.held.begin)
-                                 : divide_up(rows, batch_rows);
-        return launch("multiply_batch", parameters, {jobs, panels_of(parameters), heads}, threads,
-                      batch_shared_bytes);
-    }
     if (rows == 0) return;
-    // Tokens rarely share an expert, so each visit is a product of its own.
+    const Routes& routes = parameters.routes;
+    const bool is_batch = rows > most_vector_rows;
+    // A few tokens rarely share an expert, so each visit is a product of its own.
     const bool by_visits = routes.table != nullptr;
-    const int64_t jobs = by_visits ? rows * routes.active : 1;
-    while (jobs * heads * panels_of(parameters) < 2 * info_.multiprocessors && may_halve_blocks(parameters))
+    const int64_t visits = rows * routes.active;
+    const int64_t jobs = !by_visits ? divide_up(rows, batch_rows)
+                         : is_batch ? most_jobs(visits, routes.held.end - routes.held.begin)
+                                    : visits;
+    const auto blocks = [&] { return jobs * heads * panels_of(parameters); };
+    parameters.block_rows = panel_rows;
+    while (!is_batch && blocks() < 2 * info_.multiprocessors && may_halve_blocks(parameters))
         parameters.block_rows /= 2;
+    while (blocks() >= 4 * info_.multiprocessors && may_double_blocks(parameters)) parameters.block_rows *= 2;
+    const Grid grid{jobs, panels_of(parameters), heads};
+    if (is_batch) return launch("multiply_batch", parameters, grid, threads, batch_shared_bytes);
     const int order = by_visits ? 0 : std::bit_width(static_cast<uint64_t>(rows - 1));
-    launch(std::array{"multiply_1", "multiply_2", "multiply_4", "multiply_8"}[order], parameters,
-           {jobs, panels_of(parameters), heads}, threads, (4 * threads) << order);
+    launch(std::array{"multiply_1", "multiply_2", "multiply_4", "multiply_8"}[order], parameters, grid,
+           threads, (4 * threads) << order);
 }
 
 void Gpu::widen_results(const WidenResults& parameters, int64_t rows) const {

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "exec/executor.h"
+
 namespace inspan::cuda {
 
 Links::Links(const Gpu& gpu, Endpoint& endpoint, Range stage, LinkSizes sizes, std::vector<Range> experts)
@@ -167,6 +169,12 @@ void Links::copy_terms(int half, Bytes bytes) {
 Exchange Links::finish_sum(int half) {
     gpu_.stream().follow(channels_[half].arrived);
     return channels_[half].arriving;
+}
+
+void Links::wait() const {
+    while (nccl_ && !gpu_.stream().is_idle()) nccl_->check_health();
+    gpu_.stream().wait();
+    if (const std::optional<int> late = late_rank()) throw LateRank(*late, deadline_s_);
 }
 
 std::optional<int> Links::late_rank() const {

@@ -46,9 +46,11 @@ public:
     void start_sum(int half, const Term& term, const int* count, int64_t rows);
     Exchange finish_sum(int half);
 
+    // Waits for the GPU's stream. Throws if NCCL fails meanwhile, or if a kernel has given up on another
+    // member.
+    void wait() const;
     // After the stream has ended: the rank that a kernel gave up waiting for, if any.
     std::optional<int> late_rank() const;
-    double deadline_s() const { return deadline_s_; }
 
 private:
     // What one half of a step sums through. Terms take the two slots in turn, as in a mailbox.

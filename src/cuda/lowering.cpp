@@ -35,7 +35,7 @@ const int* Lowering::count_of(Rows rows) const {
 }
 
 int64_t Lowering::most(Rows rows) const {
-    const StepShape& shape = inputs_.shape();
+    const LaunchShape& shape = inputs_.shape();
     if (rows == Rows::all) return shape.tokens;
     if (rows == Rows::outputs) return shape.outputs;
     if (rows == Rows::received && links_ == nullptr) return received_;
@@ -200,7 +200,7 @@ void Lowering::multiply_heads(const Op& op) {
 }
 
 void Lowering::attend(const Op& op) {
-    const StepShape& shape = inputs_.shape();
+    const LaunchShape& shape = inputs_.shape();
     const int kv_heads = static_cast<int>(program_.kv_heads);
     const int heads = kv_heads * inputs_.group();
     const int value_size = static_cast<int>(config_.attended_size());

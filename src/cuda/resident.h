@@ -1,8 +1,7 @@
 // What stays on a GPU for the life of a rank: its weights, its KV pool, and the room that steps work in.
 #pragma once
 
-#include "cuda/cublas.h"
-#include "cuda/gpu.h"
+#include "cuda/wide_products.h"
 #include "exec/executor.h"
 #include "plan/cuda_memory.h"
 
@@ -10,23 +9,6 @@ namespace inspan::cuda {
 
 // Lays out rows of a file's type as whole panels, with zeros where rows or columns are missing.
 void repack(ggml_type type, const std::byte* rows, int64_t count, int64_t columns, uint8_t* panels);
-
-// Products of many rows: each matrix is widened, a slab at a time, and cuBLAS multiplies by it.
-class WideProducts {
-public:
-    WideProducts(const Gpu& gpu, const Memory& slab, const Memory& workspace);
-
-    bool takes(int64_t rows) const { return cublas_ && rows >= least_cublas_rows; }
-    // GeForce cards sum in halves at twice the rate. That rounds about as much as the 8-bit activations of
-    // smaller steps do, so it is only for quantised weights.
-    bool sums_in_halves(WeightType type) const;
-    void multiply(const Matrix& matrix, const Activations& input, int64_t rows) const;
-
-private:
-    const Gpu& gpu_;
-    const Memory& slab_;
-    std::optional<Cublas> cublas_;
-};
 
 class Resident {
 public:

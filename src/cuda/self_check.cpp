@@ -26,7 +26,7 @@ struct TinyModel {
     std::vector<int64_t> steps;  // their tokens, which reach each of the kernels for products
 };
 
-const std::array<TinyModel, 2> tiny_models{{
+const std::array<TinyModel, 3> tiny_models{{
     {"quantised weights",
      R"({"model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256,
          "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64, "vocab_size": 64,
@@ -47,6 +47,18 @@ const std::array<TinyModel, 2> tiny_models{{
      1e-4,
      247,
      {least_cublas_rows, 9, 1}},
+    // These need more shared memory than a kernel gets unasked.
+    {"DeepSeek's heads",
+     R"({"model_type": "deepseek_v3", "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32,
+         "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 64, "max_position_embeddings": 256,
+         "n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 0,
+         "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "kv_lora_rank": 512,
+         "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32, "attention_bias": false})",
+     false,
+     GGML_TYPE_F16,
+     1e-4,
+     0,
+     {2}},
 }};
 
 ModelSpec spec_of(const TinyModel& tiny) {

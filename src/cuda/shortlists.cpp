@@ -35,15 +35,16 @@ void Shortlists::begin(std::span<const Draw> draws, int64_t rows, std::span<Shor
 }
 
 void Shortlists::find(float* logits, const Shortlist* described, const int* count, int64_t rows) const {
-    gpu_.find_candidates({logits, described, adjustments_.at<Adjustment>(), candidates_.at<Candidate>(),
+    gpu_.find_candidates({logits, described, adjustments_.at<Adjustment>(), candidates_.at<FoundToken>(),
                           count, static_cast<int>(vocabulary_.size()), static_cast<int>(vocabulary_.begin)},
                          rows);
-    gpu_.stream().copy(host_candidates_.at(), candidates_.at(), rows * usual_size * Bytes{sizeof(Candidate)});
+    gpu_.stream().copy(host_candidates_.at(), candidates_.at(),
+                       rows * usual_size * Bytes{sizeof(FoundToken)});
 }
 
 void Shortlists::download(const float* logits, float* on_host, int64_t found_rows) const {
-    const Bytes copied = found_rows * usual_size * Bytes{sizeof(Candidate)};
-    if (const Bytes rest = used_candidates_ * Bytes{sizeof(Candidate)} - copied; rest > 0)
+    const Bytes copied = found_rows * usual_size * Bytes{sizeof(FoundToken)};
+    if (const Bytes rest = used_candidates_ * Bytes{sizeof(FoundToken)} - copied; rest > 0)
         gpu_.stream().copy(host_candidates_.at(copied), candidates_.at(copied), rest);
     for (int64_t row = 0; row < std::ssize(lists_); ++row) {
         const int64_t start = row * vocabulary_.size();
@@ -54,7 +55,7 @@ void Shortlists::download(const float* logits, float* on_host, int64_t found_row
 
 std::vector<TokenLogit> Shortlists::of(int64_t row) const {
     std::vector<TokenLogit> found(lists_[row].size);
-    const Candidate* candidates = host_candidates_.at<Candidate>() + lists_[row].first_candidate;
+    const FoundToken* candidates = host_candidates_.at<FoundToken>() + lists_[row].first_candidate;
     for (size_t i = 0; i < found.size(); ++i) found[i] = {candidates[i].token, candidates[i].logit};
     return found;
 }

@@ -23,27 +23,29 @@ StepInputs::StepInputs(const ModelConfig& config, const RankProgram& program, co
       device_(Memory::Kind::device, bytes, "a step's inputs"),
       layout_(0, group_) {}
 
-StepShape StepInputs::captured_shape(int64_t tokens) const {
+LaunchShape StepInputs::captured_shape(int64_t tokens) const {
     const int64_t outputs = std::min(tokens, most_outputs_);
     return {tokens, outputs, tokens, outputs, 16, InputLayout(tokens, group_).unsplit_tiles + split_blocks_,
             true};
 }
 
-// Larger tiles read the cache less often, if the runs are long enough to fill them.
-StepShape StepInputs::exact_shape(const Batch& batch, const BatchPart* part) const {
+// Larger tiles read the cache less often, if the runs are long enough to fill them, and they leave a block
+// for each multiprocessor.
+LaunchShape StepInputs::exact_shape(const Batch& batch, const BatchPart* part) const {
     const int64_t tokens = std::ssize(batch.tokens);
-    StepShape shape{tokens, batch.outputs(), tokens, batch.outputs()};
+    LaunchShape shape{tokens, batch.outputs(), tokens, batch.outputs()};
     if (part != nullptr) {
         shape.stage_tokens = std::reduce(part->tokens.begin(), part->tokens.end());
         shape.stage_outputs = std::ssize(part->output_owners);
     }
-    while (shape.tile_rows < most_tile_rows_ && tokens * group_ > shape.tile_rows * std::ssize(batch.runs))
+    while (shape.tile_rows < most_tile_rows_ &&
+           tokens * group_ > shape.tile_rows * std::max(std::ssize(batch.runs), split_blocks_ - 1))
         shape.tile_rows *= 2;
     shape.tiles = std::ssize(work_of(batch, shape.tile_rows).tiles);
     return shape;
 }
 
-void StepInputs::use(const StepShape& shape) {
+void StepInputs::use(const LaunchShape& shape) {
     shape_ = shape;
     layout_ = {shape.stage_tokens, group_};
 }

@@ -10,7 +10,7 @@
 namespace inspan::cuda {
 
 // What launches depend on. A captured step has the largest of its kind.
-struct StepShape {
+struct LaunchShape {
     int64_t tokens = 0;
     int64_t outputs = 0;
     // Those of the whole stage, which differ where sequences are split.
@@ -26,18 +26,18 @@ public:
     StepInputs(const ModelConfig& config, const RankProgram& program, const GpuInfo& gpu, Bytes bytes);
 
     // Of all steps with up to that many tokens in the stage.
-    StepShape captured_shape(int64_t tokens) const;
-    StepShape exact_shape(const Batch& batch, const BatchPart* part) const;
+    LaunchShape captured_shape(int64_t tokens) const;
+    LaunchShape exact_shape(const Batch& batch, const BatchPart* part) const;
 
     // These fill host memory. `part` may be null if the rank has the whole step.
-    void use(const StepShape& shape);
+    void use(const LaunchShape& shape);
     void write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence) const;
     std::span<Shortlist> shortlists() const;
 
     void upload(const Stream& stream) const;
     void upload_received(const Stream& stream, int64_t rows) const;
 
-    const StepShape& shape() const { return shape_; }
+    const LaunchShape& shape() const { return shape_; }
     const InputLayout& layout() const { return layout_; }
     int group() const { return group_; }
 
@@ -57,7 +57,7 @@ private:
     const int64_t most_outputs_;
     const Memory host_;
     const Memory device_;
-    StepShape shape_;
+    LaunchShape shape_;
     InputLayout layout_;
 };
 

@@ -10,9 +10,9 @@ DEVICE uint32_t to_brain(float value) {
     return magnitude_bits(value) > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-class Mailboxes {
+class DeviceMailboxes {
 public:
-    DEVICE Mailboxes(const Exchange& exchange, int width)
+    DEVICE DeviceMailboxes(const Exchange& exchange, int width)
         : exchange_(exchange),
           stride_(padded(width, group_values)),
           number_(exchange.sequence != nullptr ? *exchange.sequence + exchange.index + 1 : 0),

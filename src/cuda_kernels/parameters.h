@@ -90,7 +90,7 @@ struct Product {
     Routes routes;
     int visits_per_input;
     int lead;
-    int block_rows;  // of a panel: 32, or for a few rows with no gate 16 or 8. The launch chooses it.
+    int block_rows;  // 32, or with no gate from 8 to 256. The launch chooses it.
 };
 constexpr int product_warps = 8;
 constexpr int most_vector_rows = 8;  // that the matrix-vector kernels take
@@ -337,7 +337,7 @@ struct Adjustment {
     float offset;
 };
 
-struct Candidate {
+struct FoundToken {
     int token;
     float logit;
 };
@@ -356,7 +356,7 @@ struct FindCandidates {
     float* logits;
     const Shortlist* shortlists;
     const Adjustment* adjustments;
-    Candidate* candidates;
+    FoundToken* candidates;
     const int* rows;
     int width;
     int first_token;

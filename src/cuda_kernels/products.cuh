@@ -1,6 +1,7 @@
 // Products of weights and activations. A block takes one panel, with a row for each lane, and its warps
 // divide the columns. They meet once, to add up what they have. Where that would leave multiprocessors idle,
-// a block takes a part of a panel, and its lanes divide the columns further.
+// a block takes a part of a panel, and its lanes divide the columns further. Where rows are too short for all
+// its warps, it takes several panels.
 #pragma once
 
 #include "cuda_kernels/weights.cuh"
@@ -38,6 +39,11 @@ DEVICE bool is_gated(const Product& p) {
     return p.gated.stride > 0;
 }
 
+DEVICE int warps_per_panel(const Product& p) {
+    return is_gated(p) ? product_warps / 2
+                       : product_warps * panel_rows / larger(p.block_rows, int{panel_rows});
+}
+
 struct Panel {
     int matrix;
     int first_row;  // may lie outside the matrix, where a gated output has zeros
@@ -55,10 +61,12 @@ DEVICE Panel own_panel(const Product& p) {
 template <class Use>
 DEVICE void for_each_own_group(const Product& p, const Job& job, const Panel& panel, Use& use) {
     const Matrix& matrix = p.matrices[panel.matrix];
-    if (panel.first_row <= -panel_rows || panel.first_row >= matrix.rows) return;
-    const int warps = is_gated(p) ? product_warps / 2 : product_warps;
-    const int lanes = panel_rows / p.block_rows;
-    const int row = larger(0, smaller(panel.first_row + (own_lane() & (p.block_rows - 1)), matrix.rows - 1));
+    const int warps = warps_per_panel(p);
+    const int warp_rows = smaller(p.block_rows, int{panel_rows});
+    const int lanes = panel_rows / warp_rows;
+    const int first_row = panel.first_row + (is_gated(p) ? 0 : own_warp() / warps * panel_rows);
+    if (first_row <= -panel_rows || first_row >= matrix.rows) return;
+    const int row = larger(0, smaller(first_row + (own_lane() & (warp_rows - 1)), matrix.rows - 1));
     for_each_group(matrix.type,
                    {matrix.data + job.matrix * matrix.bytes, row, p.input.stride, warps * lanes,
                     (own_warp() & (warps - 1)) * lanes, own_lane() * lanes / warp_lanes},
@@ -68,33 +76,38 @@ DEVICE void for_each_own_group(const Product& p, const Job& job, const Panel& pa
 // Each warp has left its sums as [input row][weight row], `warp_stride` floats after the one before.
 DEVICE void finish_product(const Product& p, const Job& job, const Panel& panel, int warp_stride) {
     constexpr int row_lanes = panel_rows / 4;
-    if (own_warp() * (warp_lanes / row_lanes) >= job.count) return;
-    const int index = own_thread() / row_lanes;
+    const int warps = warps_per_panel(p);
     const int offset = 4 * (own_thread() % row_lanes);
-    const int row = panel.first_row + offset;
-    const float* sums = shared_memory<float>() + smaller(index, job.count - 1) * panel_rows + offset;
     const float scale = p.input.halves != nullptr ? 1 / half_scale : 1;
-    const auto total = [&](const Matrix& matrix, int first_warp, int warps) {
+    const auto total = [&](const Matrix& matrix, int index, int row, int first_warp) {
+        const float* sums = shared_memory<float>() + smaller(index, job.count - 1) * panel_rows + offset;
         Quad sum = matrix.bias != nullptr ? load_quad(matrix.bias, row, matrix.rows) : Quad{};
         for (int warp = first_warp; warp < first_warp + warps; ++warp)
             add_quad(sum, *reinterpret_cast<const Quad*>(sums + warp * warp_stride), scale);
         return sum;
     };
-    const int64_t target = output_row(p, job, index);
     if (!is_gated(p)) {
         const Matrix& matrix = p.matrices[panel.matrix];
-        if (index < job.count && offset < p.block_rows)
-            store_quad(matrix.output + target * matrix.rows, row, matrix.rows,
-                       total(matrix, 0, product_warps));
+        const int tasks = offset < p.block_rows ? product_warps / warps * job.count : 0;
+        for (int task = own_thread() / row_lanes; task < tasks; task += block_threads() / row_lanes) {
+            const int own = task / job.count;
+            const int index = task - own * job.count;
+            const int row = panel.first_row + own * panel_rows + offset;
+            store_quad(matrix.output + int64_t{output_row(p, job, index)} * matrix.rows, row, matrix.rows,
+                       total(matrix, index, row, own * warps));
+        }
         return;
     }
-    Quad gate = total(p.matrices[0], 0, product_warps / 2);
-    apply_gate(gate, total(p.matrices[1], product_warps / 2, product_warps / 2));
+    if (own_warp() * (warp_lanes / row_lanes) >= job.count) return;
+    const int index = own_thread() / row_lanes;
+    const int row = panel.first_row + offset;
+    Quad gate = total(p.matrices[0], index, row, 0);
+    apply_gate(gate, total(p.matrices[1], index, row, warps));
     UNROLL
     for (int i = 0; i < 4; ++i) {
         if (row + i < 0 || row + i >= p.matrices[0].rows) gate.values[i] = 0;
     }
-    store_activations(p.gated, target, row + p.lead, gate, index < job.count);
+    store_activations(p.gated, output_row(p, job, index), row + p.lead, gate, index < job.count);
 }
 
 template <int count>

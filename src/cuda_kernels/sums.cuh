@@ -55,7 +55,7 @@ DEVICE uint32_t visited_members(const Exchange& exchange, const Routes& dispatch
 }
 
 KERNEL(send_rows, SendRows, sum_threads, 1) {
-    const Mailboxes mailboxes(p.exchange, p.width);
+    const DeviceMailboxes mailboxes(p.exchange, p.width);
     for_each_row(p.rows, [&](int row) {
         if (p.owners != nullptr && !has_visits(p.term.routes, row)) return;
         const uint32_t readers =
@@ -72,7 +72,7 @@ KERNEL(send_rows, SendRows, sum_threads, 1) {
 }
 
 KERNEL(collect_rows, CollectRows, sum_threads, 1) {
-    const Mailboxes mailboxes(p.exchange, p.width);
+    const DeviceMailboxes mailboxes(p.exchange, p.width);
     mailboxes.await(0, static_cast<int>(gridDim.x));
     for_each_row(p.rows, [&](int row) {
         const int owner = p.owners[row];
@@ -102,7 +102,7 @@ DEVICE float block_sum(float value) {
 
 // Returns the thread's part of the sum of squares. Terms are added in rank order and as they are in the
 // mailboxes, the rank's own too, so all ranks get the same bits.
-DEVICE float update_stream(const AddNorm& p, const Mailboxes& mailboxes, int row, const float* stream) {
+DEVICE float update_stream(const AddNorm& p, const DeviceMailboxes& mailboxes, int row, const float* stream) {
     const uint32_t senders = visited_members(p.exchange, p.dispatched, row);
     const int source = mapped_row(p.stage_rows, row);
     float squares = 0;
@@ -121,7 +121,7 @@ DEVICE float update_stream(const AddNorm& p, const Mailboxes& mailboxes, int row
 }
 
 KERNEL(add_norm, AddNorm, sum_threads, 1) {
-    const Mailboxes mailboxes(p.exchange, p.width);
+    const DeviceMailboxes mailboxes(p.exchange, p.width);
     if (p.sends != 0) {
         for_each_row(p.rows, [&](int row) {
             for_each_quad(p.width, [&](int column) {

@@ -26,8 +26,7 @@ struct Block {
     static constexpr int bytes = layout_of(type).bytes;
     static constexpr int groups = values / group_values;
     static constexpr bool is_float = layout_of(type).is_float();
-    // How many a lane loads before it uses any. The memory's latency is hidden by bytes in flight.
-    static constexpr int in_flight = bytes > 64 ? 1 : bytes > 34 ? 2 : 4;
+    static constexpr int in_flight = layout_of(type).in_flight();
     static constexpr bool has_offsets = true;
     static constexpr bool halves_differ = false;
 

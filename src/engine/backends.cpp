@@ -11,6 +11,13 @@ namespace {
 
 constexpr const char* built_without_kernels = "this program was built without nvcc";
 
+std::string why_no_nvidia() {
+    const std::string problem = cuda::driver_problem();
+    return problem.empty()
+               ? "this host shows no NVIDIA GPU with a driver"
+               : fmt::format("NVIDIA's driver does not start: {}. `inspan doctor` may know why", problem);
+}
+
 // Neither backend can run a GPU, though its driver is in order.
 struct Unusable : Error {
     explicit Unusable(const Error& error) : Error(error) {}
@@ -46,6 +53,8 @@ public:
         if (forced_ == backends::cuda && !is_cuda)
             throw bad_input("--backend cuda runs only the devices CUDA0, CUDA1 and so on, not {}", name);
         if (forced_ == backends::cuda && own_gpus().empty()) explain_absence();
+        if (is_cuda && !ggml_lists(name) && cuda::list_gpus().empty())
+            throw bad_input("no device is called '{}': {}", name, why_no_nvidia());
         if (is_cuda && !ggml_lists(name) && std::ranges::any_of(cuda::list_gpus(), is_it)) {
             throw bad_input("this build of ggml has no {}{}", name,
                             cuda::has_kernels() ? "; leave out --backend ggml"
@@ -71,13 +80,13 @@ private:
                             has_nvidia ? "; it has no CUDA, so leave the flag out" : "");
         }
         if (forced_.empty()) {
+            if (!cuda::driver_problem().empty()) note("warning: {}", why_no_nvidia());
             if (has_nvidia && !cuda::has_kernels())
                 note("warning: the NVIDIA GPUs are left out: {}, and its ggml has no CUDA",
                      built_without_kernels);
             return;
         }
-        if (!has_nvidia)
-            throw bad_input("--backend cuda needs an NVIDIA GPU and its driver, and this host shows none");
+        if (!has_nvidia) throw bad_input("--backend cuda needs an NVIDIA GPU, and {}", why_no_nvidia());
         if (!cuda::has_kernels())
             throw bad_input("--backend cuda needs kernels, and {}", built_without_kernels);
         throw bad_input("an integrated GPU is used only by name; add --devices CUDA0");
@@ -173,7 +182,10 @@ void switch_backend(DeviceSpec& device) {
 
 std::vector<Device> find_checked_devices(const DeviceQuery& query, const Announce& announce) {
     CheckedGpus gpus(query.backend, announce);
-    return find_devices(query.list, query.default_cpus, query.threads, gpus);
+    std::vector<Device> devices = find_devices(query.list, query.default_cpus, query.threads, gpus);
+    if (!query.backend.empty() && std::ranges::all_of(devices, &Device::is_cpu))
+        note("warning: --backend is for GPUs, and --devices names none");
+    return devices;
 }
 
 // After a fault in a kernel, CUDA is of no more use to that process.

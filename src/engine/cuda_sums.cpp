@@ -48,13 +48,16 @@ private:
     bool try_nccl() {
         const float copies_s = links_.has_mailboxes() ? large_sum_s() : INFINITY;
         float nccl_s = 0;
+        std::shared_ptr<Nccl> nccl;
         const auto is_right = [&] {
-            links_.use_nccl(jury_.start_nccl());
+            links_.use_nccl(nccl = jury_.start_nccl());
             const bool right = sums_.is_right(LinkTrial::Sum::large);
             nccl_s = large_sum_s();
             return right;
         };
-        if (jury_.passes(nccl_path, is_right) && nccl_s < copies_s) return true;
+        const bool passed = jury_.passes(nccl_path, is_right);
+        if (passed && nccl_s < copies_s) return true;
+        if (passed) nccl->close();
         links_.use_nccl(nullptr);
         return false;
     }

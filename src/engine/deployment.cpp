@@ -83,8 +83,11 @@ Chosen choose(const ModelSpec& spec, const Placement& placement, Deployment::Pre
     const bool alike =
         std::ranges::count(devices, devices[0].description, &Device::description) == std::ssize(devices);
     const bool may_round = topology.hosts() > 1 && !placement.demand.wire;
-    const bool has_choice = placement.plan_path.empty() &&
-                            (splits.size() > 1 || may_round || (!alike && placement.demand.shares.empty()));
+    // Between GPUs the link decides the overlap and the wire, and beside a real model's loading a probe is
+    // brief.
+    const bool has_gpu_sums = !devices[0].is_cpu() && splits[0].tp > 1 && spec.bytes() > gibibyte;
+    const bool has_choice = placement.plan_path.empty() && (splits.size() > 1 || may_round || has_gpu_sums ||
+                                                            (!alike && placement.demand.shares.empty()));
     if (has_choice || std::ranges::any_of(devices, &Device::may_use_ggml) ||
         prediction == Deployment::Prediction::wanted)
         topology = measure_host(worker, devices, Freshness::cached);

@@ -55,6 +55,11 @@ void Nccl::sum(void* values, int64_t count, Wire wire, void* stream) const {
                "ncclAllReduce");
 }
 
+void Nccl::close() {
+    check_nccl(nccl_function<int(void*)>("ncclCommDestroy")(std::exchange(communicator_, nullptr)),
+               "ncclCommDestroy");
+}
+
 void Nccl::check_health() const {
     static const auto get_status = nccl_function<int(void*, int*)>("ncclCommGetAsyncError");
     int status = 0;

@@ -22,6 +22,8 @@ public:
 
     // Puts a sum in place, of floats or bf16, on the CUDA stream.
     void sum(void* values, int64_t count, Wire wire, void* stream) const;
+    // Frees its memory. For one that has worked, and is idle on all members.
+    void close();
     // Throws if the network or another rank has failed.
     void check_health() const;
 

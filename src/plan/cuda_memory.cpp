@@ -1,11 +1,14 @@
 #include "plan/cuda_memory.h"
 
+#include <bit>
 #include <numeric>
 
 namespace inspan::cuda {
 namespace {
 
 static_assert(cache_page_cells == page_cells);
+static_assert(std::has_single_bit(uint64_t{least_narrowed_rows - 1}),
+              "all steps of a graph share their format");
 
 class Sizing {
 public:
@@ -22,7 +25,7 @@ public:
         need(Buffer::frequencies, 4 * config_.rotated_size());
         if (program_.result.value == Value::logits) {
             const int64_t outputs = program_.capacity.max_outputs();
-            need(Buffer::candidates, outputs * most_candidates * Bytes{sizeof(Candidate)});
+            need(Buffer::candidates, outputs * most_candidates * Bytes{sizeof(FoundToken)});
             need(Buffer::adjustments, (4096 + 512 * outputs) * Bytes{sizeof(Adjustment)});
         }
         return sizes_;
@@ -156,13 +159,13 @@ int LinkSizes::row_bytes(int64_t rows) const {
 
 Bytes LinkSizes::slot_bytes() const {
     const int64_t rows = route_bytes > 0 ? batch_rows : std::min(batch_rows, most_captured_rows);
-    return flag_bytes + round_up(std::max(rows * row_bytes(rows), least_narrowed_rows * row_bytes(1)), 256);
+    return flag_bytes + round_up(rows * row_bytes(1), 256);
 }
 
 Bytes LinkSizes::term_bytes(int64_t half) const {
     if (route_bytes > 0 || half >= halves) return 0;
     const int64_t rows = divide_up(batch_rows, half + 1);
-    return round_up(std::max(rows * row_bytes(rows), least_narrowed_rows * row_bytes(1)), 256);
+    return round_up(rows * row_bytes(1), 256);
 }
 
 // A mailbox for each member, and for each half two terms of its own and one of every other member.

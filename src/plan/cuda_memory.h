@@ -16,7 +16,7 @@ constexpr Bytes slab_bytes = 32 * mebibyte;
 constexpr Bytes cublas_workspace_bytes = 4 * mebibyte;
 // The most that splitting long sequences adds to attention: blocks for each KV head, and results.
 constexpr int64_t most_split_blocks = 256;
-constexpr int64_t most_split_results = 128;
+constexpr int64_t most_split_results = 256;
 
 // The type in which weights are held: their own, or Q8_0 if that has no kernels.
 WeightType held_type(ggml_type type);
@@ -85,6 +85,7 @@ struct LinkSizes {
     // Small exchanges keep their floats, since they would gain less than rounding costs.
     int value_bytes(int64_t rows) const;
     int row_bytes(int64_t rows) const;
+    // Both have room for floats, so that what fits does not depend on the wire, which is chosen later.
     // For steps that are captured, and for all that split their sequences: one of a mailbox's two slots.
     Bytes slot_bytes() const;
     // For the other sums: one rank's term of that half of a step.

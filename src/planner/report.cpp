@@ -212,7 +212,7 @@ std::string describe_accuracy(const Report& report) {
         devices[0].is_measured() ? "a probe"
         : std::ranges::any_of(devices, &DeviceSpec::runs_our_cuda)
             ? "published figures for llama.cpp. The cuda backend's kernels are unmeasured, so "
-              "they are priced at the speed of llama.cpp's, with sums that stay on the GPUs"
+              "they are priced at the speed of llama.cpp's"
             : "published figures for llama.cpp, whose kernels the ggml backend uses";
     return std::string(
         trim(fmt::format("Speeds are predictions from {}. inspan has never been timed on a GPU, so the "

@@ -5,7 +5,8 @@
 namespace inspan {
 namespace {
 
-// Rounding must buy this much speed, and only on a link slower than these.
+// Rounding must buy this much speed, and only on a link slower than these. Our CUDA backend takes bf16 on
+// any.
 constexpr double least_gain_for_rounding = 1.02;
 constexpr double fast_network_rate = 1.25e9;
 constexpr double fast_device_link_rate = 8e9;  // PCIe 4.0 x4 is below it
@@ -76,7 +77,19 @@ void tune(const Setting& setting, const Demand& demand, Layout& layout,
                 consider(plan.capacity.batch_tokens, tokens, 1.005);
         }
     }
-    if (demand.wire || !has_slow_link(setting.topology)) return;
+    if (demand.wire) return;
+    if (plan.tp() > 1 && layout.stages[0].sums_on_devices) {
+        // Only prompts and batches are narrowed here, so it is their speed that counts.
+        const auto chunk_s = [&] {
+            return prefill_cost(setting, layout, static_cast<double>(plan.capacity.batch_tokens)).total();
+        };
+        const double exact_s = chunk_s();
+        plan.wire = Wire::bf16;
+        rate();
+        if (chunk_s() * least_gain_for_rounding > exact_s) plan.wire = Wire::f32;
+        best = rate();
+    }
+    if (!has_slow_link(setting.topology)) return;
     for (const Wire wire : {Wire::bf16, Wire::q8}) consider(plan.wire, wire, least_gain_for_rounding);
 }
 

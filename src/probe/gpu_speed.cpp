@@ -43,12 +43,14 @@ MeasuredSpeed measure_gpu(GpuJobs& jobs, Bytes free_bytes) {
     return speed;
 }
 
-double usual_request_s(const MeasuredSpeed& speed, const std::string& backend) {
+double usual_request_s(const MeasuredSpeed& speed, const std::string& backend, bool shares) {
     constexpr double weights = 8e9, layers = 32, prompt_tokens = 512, output_tokens = 256;
     const double kernels = layers * (backend == backends::cuda ? 9 : 26);
+    // On ggml each sum ends a launch.
+    const double launches = 1 + (shares && backend == backends::ggml ? 2 * layers : 0);
     const MeasuredSpeed::Product& rates = speed.products.at("other");
     return prompt_tokens * weights / rates.batch +
-           output_tokens * (weights / rates.single + kernels * speed.op_s + speed.step_s);
+           output_tokens * (weights / rates.single + kernels * speed.op_s + launches * speed.step_s);
 }
 
 }  // namespace inspan

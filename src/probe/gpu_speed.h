@@ -33,7 +33,8 @@ std::unique_ptr<GpuJobs> cuda_jobs(const Device& device);
 
 MeasuredSpeed measure_gpu(GpuJobs& jobs, Bytes free_bytes);
 
-// The time of a usual request to a 4-bit model of eight billion weights, by which backends are compared.
-double usual_request_s(const MeasuredSpeed& speed, const std::string& backend);
+// The time of a usual request to a 4-bit model of eight billion weights, by which backends are compared. With
+// `shares`, the GPU sums with others.
+double usual_request_s(const MeasuredSpeed& speed, const std::string& backend, bool shares);
 
 }  // namespace inspan

@@ -18,11 +18,12 @@ void take_speeds(DeviceSpec& spec, const DeviceSpec& source) {
     spec.passed_over = source.passed_over;
 }
 
-void time_backends(const Device& device, DeviceSpec& spec) {
+void time_backends(const Device& device, bool shares, DeviceSpec& spec) {
     spec.measured = measure_gpu(*jobs_of(device, device.backend), device.free_bytes);
     if (!device.may_use_ggml) return;
     spec.passed_over = measure_gpu(*ggml_jobs(device), device.free_bytes);
-    if (usual_request_s(spec.measured, device.backend) <= usual_request_s(spec.passed_over, backends::ggml))
+    if (usual_request_s(spec.measured, device.backend, shares) <=
+        usual_request_s(spec.passed_over, backends::ggml, shares))
         return;
     spec.backend = backends::ggml;
     std::swap(spec.measured, spec.passed_over);
@@ -82,7 +83,9 @@ Topology probe_host(std::span<const Device> devices, std::vector<DeviceSpec> kno
                 return other.description == devices[i].description && other.backend == devices[i].backend;
             });
             const DeviceSpec& timed = topology.devices[twin - devices.begin()];
-            if (fresh) timed.is_measured() ? take_speeds(spec, timed) : time_backends(devices[i], spec);
+            if (fresh)
+                timed.is_measured() ? take_speeds(spec, timed)
+                                    : time_backends(devices[i], devices.size() > 1, spec);
             const std::unique_ptr<GpuJobs> jobs = jobs_of(devices[i], spec.backend);
             spec.link = measure_gpu_link(*jobs, spec.name, link_budget_s);
             if (const Device* peer = spec.backend == backends::cuda ? peer_of(devices, i) : nullptr)

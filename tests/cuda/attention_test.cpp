@@ -283,6 +283,14 @@ TEST(DividingAttention, SplitsOnlyTheLongSequenceAndJoinsDrafts) {
     EXPECT_EQ(work.tiles.size(), 33);
 }
 
+TEST(DividingAttention, GivesEqualSequencesEqualSplitsWhenResultsAreScarce) {
+    std::vector<inspan::Run> runs(8);
+    for (int64_t cell = 0; inspan::Run& run : runs) run = {0, cell += 1 << 20, 32767, 1};
+    const AttentionWork work = divide_attention(runs, 16, 16, 256, 128);
+    EXPECT_GE(work.places.front().splits, 15);
+    EXPECT_EQ(std::ranges::count(work.places, work.places.front().splits, &Place::splits), 8);
+}
+
 using AttendingInEmulator = Attending;
 
 TEST_F(AttendingInEmulator, FailsWithoutAnyOfItsBarriers) {

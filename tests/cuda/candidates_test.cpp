@@ -30,7 +30,7 @@ protected:
     // Each draw gets its own copy of the logits, and the grid has a row to spare.
     Downloaded find(const Floats& logits, const std::vector<Draw>& draws) const {
         const int rows = static_cast<int>(draws.size());
-        const Memory candidates(Memory::Kind::device, (rows + 1) * most_candidates * sizeof(Candidate),
+        const Memory candidates(Memory::Kind::device, (rows + 1) * most_candidates * sizeof(FoundToken),
                                 "a test");
         const Memory adjustments(Memory::Kind::device, most_adjustments * sizeof(Adjustment), "a test");
         const Memory host(Memory::Kind::pinned, 4 * rows * std::ssize(logits), "a test");

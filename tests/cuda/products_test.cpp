@@ -55,6 +55,15 @@ TEST_F(Products, OfOneBlockAndOfARowAsLongAsThe70BModels) {
     }
 }
 
+TEST_F(Products, OfShortRowsInSeveralPanelsForEachBlock) {
+    for (const ggml_type type : types_with_kernels) {
+        const int columns =
+            static_cast<int>(std::max<int64_t>(ggml_blck_size(type), 32)) * (1 + random.below(3));
+        for (const int rows : {1, 1 + random.below(8), 9 + random.below(32)})
+            check({{{type, 520 + random.below(300)}, {type, 130}}, columns, rows, 0, rows % 2 == 0});
+    }
+}
+
 TEST_F(Products, ThroughCublasInSeveralSlabs) {
     for (const ggml_type type : types_with_kernels) {
         check({.matrices = {{type, 65 + random.below(70)}},

@@ -1,6 +1,8 @@
 // The driver's functions for streams, events and graphs.
 #include <utility>
 
+#include <thread>
+
 #include "calls.h"
 #include "counts.h"
 #include "settings.h"
@@ -72,6 +74,19 @@ CUresult cuStreamSynchronize(CUstream handle) {
         if (settings().kernels_crash) throw Error{CUDA_ERROR_ILLEGAL_ADDRESS, ""};
         current_context();
     });
+}
+
+CUresult cuStreamQuery(CUstream handle) {
+    bool is_idle = false;
+    const CUresult status = call(__func__, [&](Lock&) {
+        const std::shared_ptr<Stream> stream = find_stream(handle);
+        forbid_capture_of(*stream, "the stream is being captured");
+        is_idle = poll(end_of(stream));
+    });
+    if (status != CUDA_SUCCESS || is_idle) return status;
+    // The caller spins, and the device is a thread that needs a core and the lock.
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    return CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {

@@ -31,16 +31,7 @@ int cudaStreamCreateWithFlags(CUstream* stream, unsigned flags) {
 }
 
 int cudaStreamQuery(CUstream handle) {
-    bool is_idle = false;
-    const CUresult status = call(__func__, [&](Lock&) {
-        const std::shared_ptr<Stream> stream = find_stream(handle);
-        forbid_capture_of(*stream, "the stream is being captured");
-        is_idle = poll(end_of(stream));
-    });
-    if (status != CUDA_SUCCESS || is_idle) return status;
-    // The caller spins, and the device is a thread that needs a core and the lock.
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
-    return CUDA_ERROR_NOT_READY;
+    return cuStreamQuery(handle);
 }
 
 const char* cudaGetErrorString(int status) {
