@@ -190,7 +190,8 @@ DEVICE void multiply_vectors(const Product& p) {
         shared_memory<float>()[(own_warp() * count + i) * panel_rows + own_lane()] = own.sums[i];
     }
     __syncthreads();
-    finish_product(p, job, panel, count * panel_rows);
+    // Found again, since the loop above has no registers to spare for them.
+    finish_product(p, own_job(p, count), own_panel(p), count * panel_rows);
 }
 
 constexpr int product_threads = product_warps * warp_lanes;
