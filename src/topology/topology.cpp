@@ -120,7 +120,7 @@ DeviceSpec read_device(const Fields& fields) {
                       .fabric = read_link(fields.object("fabric")),
                       .island = read_count(fields, "island")};
     // The first release wrote neither, and had no kernels of its own for GPUs.
-    device.backend = fields.text("backend", device.is_cpu ? backends::cpu : backends::ggml);
+    device.backend = name_key(fields.text("backend", device.is_cpu ? backends::cpu : backends::ggml));
     if (fields.has("passed_over")) device.passed_over = read_speed(fields.object("passed_over"));
     return device;
 }
@@ -156,7 +156,7 @@ void validate(const Topology& topology, std::string_view origin) {
         require(device.host == host, "a host number out of order");
         require(device.is_cpu ? device.backend == backends::cpu
                               : device.backend == backends::cuda || device.backend == backends::ggml,
-                "a backend that cannot run it");
+                "a 'backend' that cannot run it; that is cuda or ggml for a GPU, and cpu for a CPU");
         require(device.memory > 0, "no memory");
         require(device.memory <= most_memory, "more memory than the limit of 64 TiB");
         require(has_sound_speeds(device), "speeds that are not positive, or are absurd");
