@@ -53,8 +53,7 @@ public:
         if (forced_ == backends::cuda && !is_cuda)
             throw bad_input("--backend cuda runs only the devices CUDA0, CUDA1 and so on, not {}", name);
         if (forced_ == backends::cuda && own_gpus().empty()) explain_absence();
-        if (is_cuda && !ggml_lists(name) && cuda::list_gpus().empty())
-            throw bad_input("no device is called '{}': {}", name, why_no_nvidia());
+        if (is_cuda && !ggml_lists(name) && cuda::list_gpus().empty()) note("{}", why_no_nvidia());
         if (is_cuda && !ggml_lists(name) && std::ranges::any_of(cuda::list_gpus(), is_it)) {
             throw bad_input("this build of ggml has no {}{}", name,
                             cuda::has_kernels() ? "; leave out --backend ggml"
