@@ -48,10 +48,7 @@ private:
     void step(const Batch& batch, ReferenceLogits& reference) {
         const Operand hidden{Value::hidden, model_.spec().config.width};
         executor_->begin(batch);
-        for (size_t i = 0; i < batch.tokens.size(); ++i) {
-            model_.read_floats(model_.spec().embedding, batch.tokens[i],
-                               executor_->host(hidden).subspan(i * hidden.width, hidden.width));
-        }
+        model_.read_embeddings(batch.tokens, executor_->host(hidden));
         double margin = INFINITY;
         for (size_t i = 0; i < program_.segments.size(); ++i) {
             check_interrupt();

@@ -180,10 +180,9 @@ private:
 std::string obstacle(const ModelConfig& config) {
     // What the smallest tiles leave room for in the 64 KiB of shared memory that all have.
     constexpr int64_t most_head_size = 768;
-    constexpr int64_t most_experts = 4096;
     if (config.attended_size() > most_value_size || config.head_size > most_head_size)
         return fmt::format("heads of {} values", config.head_size);
-    return config.experts.count > most_experts ? fmt::format("{} experts", config.experts.count) : "";
+    return "";
 }
 
 std::unique_ptr<Executor> make_executor(const Assignment& assignment, const Gpu& gpu, Links* links,

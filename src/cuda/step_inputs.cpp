@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "cuda/attention_work.h"
+
 namespace inspan::cuda {
 namespace {
 
@@ -41,7 +43,6 @@ LaunchShape StepInputs::exact_shape(const Batch& batch, const BatchPart* part) c
     while (shape.tile_rows < most_tile_rows_ &&
            tokens * group_ > shape.tile_rows * std::max(std::ssize(batch.runs), split_blocks_ - 1))
         shape.tile_rows *= 2;
-    shape.tiles = std::ssize(work_of(batch, shape.tile_rows).tiles);
     return shape;
 }
 
@@ -50,11 +51,7 @@ void StepInputs::use(const LaunchShape& shape) {
     layout_ = {shape.stage_tokens, group_};
 }
 
-AttentionWork StepInputs::work_of(const Batch& batch, int tile_rows) const {
-    return divide_attention(batch.runs, group_, tile_rows, split_blocks_, most_split_results);
-}
-
-void StepInputs::write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence) const {
+void StepInputs::write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence) {
     std::fill_n(host_.at(), layout_.end, 0);
     int* counts = host_.at<int>();
     counts[InputLayout::sequence] = static_cast<int>(sequence);
@@ -64,7 +61,9 @@ void StepInputs::write(const Batch& batch, const BatchPart* part, int member, ui
         tokens += static_cast<int>(run.tokens);
         if (run.wants_logits) host_.at<int>(layout_.output_rows)[outputs++] = tokens - 1;
     }
-    const AttentionWork work = work_of(batch, shape_.tile_rows);
+    const AttentionWork work =
+        divide_attention(batch.runs, group_, shape_.tile_rows, split_blocks_, most_split_results);
+    if (!shape_.captured) shape_.tiles = std::ssize(work.tiles);
     std::ranges::copy(work.places, host_.at<Place>(layout_.places));
     std::ranges::copy(work.tiles, host_.at<QueryTile>(layout_.tiles));
     if (part != nullptr) write_owners(*part, member);

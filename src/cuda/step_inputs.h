@@ -2,7 +2,6 @@
 // token's place in the cache, attention's tiles, and who owns which row.
 #pragma once
 
-#include "cuda/attention_work.h"
 #include "cuda/gpu.h"
 #include "plan/batch_part.h"
 #include "plan/cuda_memory.h"
@@ -17,7 +16,7 @@ struct LaunchShape {
     int64_t stage_tokens = 0;
     int64_t stage_outputs = 0;
     int tile_rows = 16;
-    int64_t tiles = 0;
+    int64_t tiles = 0;  // of a step that is not captured, known once it is written
     bool captured = false;
 };
 
@@ -31,7 +30,7 @@ public:
 
     // These fill host memory. `part` may be null if the rank has the whole step.
     void use(const LaunchShape& shape);
-    void write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence) const;
+    void write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence);
     std::span<Shortlist> shortlists() const;
 
     void upload(const Stream& stream) const;
@@ -48,7 +47,6 @@ public:
     const int* count(InputLayout::Count which) const { return on_device(4 * which); }
 
 private:
-    AttentionWork work_of(const Batch& batch, int tile_rows) const;
     void write_owners(const BatchPart& part, int member) const;
 
     const int group_;

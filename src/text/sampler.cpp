@@ -79,7 +79,9 @@ std::vector<TokenLogit> highest(std::span<const float> logits, Token first_token
 
 std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> logits, Token first_token,
                                       const Pieces& pieces) {
-    for (const float logit : logits) check_logit(logit);
+    for (const float logit : logits) {
+        if (!std::isfinite(logit)) check_logit(logit);
+    }
     std::vector<float> adjusted;
     if (!draw.adjustments.empty()) {
         adjusted.assign(logits.begin(), logits.end());
