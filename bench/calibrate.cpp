@@ -8,7 +8,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "planner/batch.h"
+#include "planner/measurement_table.h"
 
 namespace inspan {
 namespace {

@@ -2,14 +2,14 @@
 // For the GPU kit's script, it also lists the GPUs and generates models.
 #include "cuda_kernels.h"
 
+#include "backend/cuda/resident.h"
+#include "backend/ggml/devices.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/mix.h"
 #include "base/strings.h"
-#include "cuda/resident.h"
-#include "exec/devices.h"
-#include "model/locate.h"
-#include "model/quant.h"
+#include "formats/quant.h"
+#include "hub/locate.h"
 
 namespace inspan::cuda {
 

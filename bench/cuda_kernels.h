@@ -3,7 +3,7 @@
 
 #include <ggml.h>
 
-#include "cuda/gpu.h"
+#include "backend/cuda/gpu.h"
 
 namespace inspan::cuda {
 

@@ -3,10 +3,10 @@
 #include <cstring>
 #include <numeric>
 
+#include "backend/cuda/attention_work.h"
 #include "base/strings.h"
-#include "cuda/attention_work.h"
 #include "cuda_kernels.h"
-#include "plan/plan.h"
+#include "sharding/plan.h"
 
 namespace inspan::cuda {
 namespace {

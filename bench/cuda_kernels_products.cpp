@@ -1,6 +1,6 @@
 // Times products: by weight type, by the shape of the matrix, and against cuBLAS.
+#include "backend/cuda/resident.h"
 #include "base/strings.h"
-#include "cuda/resident.h"
 #include "cuda_kernels.h"
 
 namespace inspan::cuda {

@@ -2,9 +2,9 @@
 #include <barrier>
 #include <thread>
 
+#include "backend/cuda/link_trial.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "cuda/link_trial.h"
 #include "cuda_kernels.h"
 
 namespace inspan::cuda {
@@ -67,7 +67,7 @@ private:
         ModelConfig config;
         config.width = width();
         return {config,
-                {.stages = {{.shares = std::vector<Share>(members())}},
+                {.stages = {{.shards = std::vector<Shard>(members())}},
                  .capacity = {.batch_tokens = large_rows},
                  .wire = wire}};
     }

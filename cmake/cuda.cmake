@@ -30,4 +30,4 @@ asm(".section .rodata\n.balign 16\n.globl inspan_kernels_start, inspan_kernels_e
     "inspan_kernels_start:\n@include_kernels@inspan_kernels_end:\n.previous\n");
 ]])
 set_source_files_properties(${stem}.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
-target_sources(cuda PRIVATE ${stem}.cpp)
+target_sources(backend_cuda PRIVATE ${stem}.cpp)

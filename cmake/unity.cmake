@@ -10,12 +10,12 @@ set_source_files_properties(
     ${kernel_sources}
     # Slow headers, which an edit of a neighbour should not compile again.
     src/cli/options.cpp
-    src/server/http.cpp
+    src/server/http_server.cpp
     # Private names or types that cannot share a batch.
     src/comm/network.cpp
     src/doctor/parse_gpu_reports.cpp
     src/doctor/parse_pci.cpp
     src/probe/gpu_speed.cpp
     src/probe/network_speed.cpp
-    src/text/jinja/lexer.cpp
+    src/chat/jinja/lexer.cpp
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

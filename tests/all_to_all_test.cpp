@@ -4,8 +4,8 @@
 #include <random>
 #include <thread>
 
-#include "exec/routing.h"
-#include "plan/partition.h"
+#include "backend/routing.h"
+#include "sharding/partition.h"
 #include "support/models.h"
 
 namespace inspan::test {

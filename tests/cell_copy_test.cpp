@@ -1,8 +1,8 @@
 // A sequence that is copied to other cells of the KV pool goes on as it would have where it was.
-#include "exec/cpu_executor.h"
-#include "exec/devices.h"
-#include "exec/gpu_executor.h"
-#include "plan/partition.h"
+#include "backend/cpu/executor.h"
+#include "backend/ggml/devices.h"
+#include "backend/ggml/executor.h"
+#include "sharding/partition.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -29,8 +29,8 @@ TEST(CellCopy, MovesOrdinaryAndLatentCachesOnBothKindsOfDevice) {
         const ModelFile model(write_model(folder, awkward_spec(type, "F16")));
         const Plan plan{partition(model.spec(), 1, std::vector{1.0}), {16, 3, 8, cache}};
         const RankProgram program = lower(model.spec(), plan, 0);
-        Pulse pulse;
-        const Assignment assignment{model, program, pulse};
+        Heartbeat heartbeat;
+        const Assignment assignment{model, program, heartbeat};
         for (const auto& executor :
              {make_cpu_executor(assignment, 2), make_gpu_executor(assignment, gpu.get(), {})}) {
             const auto next_at = [&](int64_t cell, std::vector<CellCopy> copies) {

@@ -1,6 +1,6 @@
 // The real program on emulated CUDA devices against libllama, for every family and kind of split. The limits
 // are those of the CPU.
-#include "plan/cuda_memory.h"
+#include "sharding/cuda_memory.h"
 #include "support/emulator.h"
 #include "support/models.h"
 
@@ -187,8 +187,10 @@ TEST_F(CudaLogits, MatchWhenSequencesShareThePool) {
     EXPECT_LT(error_in_shared_pool(write("llama"), "CUDA0,CUDA1", 2), f16_limit);
     const std::string experts = write("deepseek_v3");
     EXPECT_LT(error_in_shared_pool(experts, "CUDA0,CUDA1", 2, 2), f16_limit);
-    EXPECT_LT(error_in_shared_pool(experts, "CUDA0,CUDA1,CUDA2", 3, 3, ExpertForm::split), f16_limit);
-    EXPECT_LT(error_in_shared_pool(experts, "CUDA0,cpu,CUDA1", 3, 3, ExpertForm::split), f16_limit);
+    EXPECT_LT(error_in_shared_pool(experts, "CUDA0,CUDA1,CUDA2", 3, 3, ExpertForm::data_parallel_attention),
+              f16_limit);
+    EXPECT_LT(error_in_shared_pool(experts, "CUDA0,cpu,CUDA1", 3, 3, ExpertForm::data_parallel_attention),
+              f16_limit);
 }
 
 }  // namespace

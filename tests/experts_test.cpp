@@ -2,8 +2,8 @@
 // builds; that is larger than for dense models, because a tie in one token's routing also moves later rows.
 #include <fstream>
 
-#include "model/gguf_spec.h"
-#include "model/model_file.h"
+#include "formats/gguf_spec.h"
+#include "formats/model_file.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -59,8 +59,8 @@ TEST_P(EachExpertModel, MatchesUnderEveryLayoutInQ4KM) {
 TEST_P(EachExpertModel, MatchesWhenSequencesShareThePool) {
     const std::string model = write("F32");
     EXPECT_LT(error_in_shared_pool(model, "cpu:2", 2, 2), f16_limit);
-    EXPECT_LT(error_in_shared_pool(model, "cpu:3", 3, 3, ExpertForm::split), f16_limit);
-    EXPECT_LT(error_in_shared_pool(model, "cpu:4", 2, 2, ExpertForm::split), f16_limit);
+    EXPECT_LT(error_in_shared_pool(model, "cpu:3", 3, 3, ExpertForm::data_parallel_attention), f16_limit);
+    EXPECT_LT(error_in_shared_pool(model, "cpu:4", 2, 2, ExpertForm::data_parallel_attention), f16_limit);
 }
 
 TEST_P(EachExpertModel, MatchesOnTwoGpus) {
@@ -162,7 +162,8 @@ TEST_F(Experts, MatchOnGpusInSlicesThatShareAQuantisationBlock) {
 }
 
 TEST_F(Experts, MatchWhenGpusAndCpusHaveSequencesOfTheirOwn) {
-    EXPECT_LT(error_in_shared_pool(write(), "Vulkan0,cpu,Vulkan1", 3, 3, ExpertForm::split), gpu_limit);
+    EXPECT_LT(error_in_shared_pool(write(), "Vulkan0,cpu,Vulkan1", 3, 3, ExpertForm::data_parallel_attention),
+              gpu_limit);
 }
 
 TEST_F(Experts, RanksHoldUnequalNumbersOfThem) {

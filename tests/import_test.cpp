@@ -1,7 +1,7 @@
 // Checkpoints against the tokens and logits that transformers gave for them (reference/record.py).
-#include "model/checkpoint.h"
-#include "model/locate.h"
-#include "model/model_file.h"
+#include "formats/checkpoint.h"
+#include "formats/model_file.h"
+#include "hub/locate.h"
 #include "support/emulator.h"
 #include "support/models.h"
 #include "support/skips.h"

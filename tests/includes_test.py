@@ -26,7 +26,7 @@ def problems(tree):
 
 
 def test_a_folder_may_include_what_its_uses_use(tree):
-    (tree / "src/planner/new.cpp").write_text('#include <vector>\n#include "model/spec.h"\n')
+    (tree / "src/planner/new.cpp").write_text('#include <vector>\n#include "base/range.h"\n')
     assert problems(tree) == ""
 
 
@@ -34,7 +34,8 @@ def test_a_folder_may_include_what_its_uses_use(tree):
     ("file", "header", "words"),
     [
         ("base/new.h", '"cli/options.h"', "cli/options.h is out of reach"),
-        ("text/jinja/new.cpp", "<plan/plan.h>", "may include base, model, text"),
+        ("chat/jinja/new.cpp", "<sharding/plan.h>", "may include base, chat"),
+        ("backend/new.cpp", '"backend/cpu/pages.h"', "backend/cpu/pages.h is out of reach"),
         ("base/new.cpp", '"base/../cli/options.h"', "by its path from src/"),
         ("base/new.cpp", '"log.h"', "by its path from src/"),
     ],
@@ -47,8 +48,8 @@ def test_a_wrong_include_is_named(tree, file, header, words):
 
 def test_a_cycle_and_an_undeclared_folder_are_named(tree):
     lists = tree / "CMakeLists.txt"
-    lists.write_text(lists.read_text().replace("(model USES", "(model USES plan"))
+    lists.write_text(lists.read_text().replace("(formats USES", "(formats USES hub"))
     (tree / "src/extra").mkdir()
     found = problems(tree)
-    assert "model USES plan, which must be declared before it" in found
+    assert "formats USES hub, which must be declared before it" in found
     assert "src/extra has no inspan_library" in found

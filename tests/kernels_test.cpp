@@ -5,13 +5,13 @@
 #include <cstring>
 #include <random>
 
-#include "exec/pages.h"
+#include "backend/cpu/pages.h"
+#include "formats/quant.h"
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/instruction_set.h"
 #include "kernels/matrix.h"
 #include "kernels/wire_codec.h"
-#include "model/quant.h"
 #include "support/models.h"
 
 namespace inspan::test {

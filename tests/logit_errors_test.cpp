@@ -1,8 +1,8 @@
 // The judge of logits: which rows it bounds, and what it takes for a tie in routing.
 #include <cmath>
 
+#include "backend/routing.h"
 #include "cli/cpu_reference.h"
-#include "exec/routing.h"
 #include "support/models.h"
 
 namespace inspan::test {

@@ -1,6 +1,6 @@
 // The real program against libllama, for every architecture, type and kind of split.
 // Limits are a few times the error between two correct builds; one wrong token gives about 2e-1.
-#include "model/quant.h"
+#include "formats/quant.h"
 #include "support/models.h"
 
 namespace inspan::test {

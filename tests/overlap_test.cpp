@@ -1,7 +1,7 @@
 // Steps that run as two overlapping halves, and the trace that shows them.
 #include <random>
 
-#include "plan/batch_part.h"
+#include "sharding/batch_part.h"
 #include "support/models.h"
 
 namespace inspan::test {

@@ -1,10 +1,10 @@
 // Partitioning and lowering, over random models and splits.
 #include <random>
 
-#include "model/catalog.h"
-#include "model/quant.h"
-#include "plan/partition.h"
-#include "plan/program.h"
+#include "formats/quant.h"
+#include "hub/catalog.h"
+#include "sharding/partition.h"
+#include "sharding/program.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -116,9 +116,10 @@ TEST(Plan, RandomLayoutsHoldEveryWeightAndAgreeOnTheirExchanges) {
         }
         ModelSpec spec = awkward_spec(types[trial % 6], from(0, 2) == 0 ? "F16" : "Q4_K_M", shape);
         if (spec.config.is_latent() && from(0, 1) == 1) spec = with_joined_expansions(spec);
-        const ExpertForm form = experts > 0 && from(0, 2) == 0 ? ExpertForm::split : ExpertForm::mirrored;
-        const int tp = form == ExpertForm::split ? from(2, experts) : from(1, heads);
-        int ep = form == ExpertForm::split ? tp : from(1, std::clamp(experts, 1, tp));
+        const ExpertForm form =
+            experts > 0 && from(0, 2) == 0 ? ExpertForm::data_parallel_attention : ExpertForm::mirrored;
+        const int tp = form == ExpertForm::data_parallel_attention ? from(2, experts) : from(1, heads);
+        int ep = form == ExpertForm::data_parallel_attention ? tp : from(1, std::clamp(experts, 1, tp));
         while (tp % ep != 0) --ep;
         std::vector<double> weights(tp * from(1, layers));
         for (double& weight : weights) weight = from(1, 9);
@@ -143,7 +144,7 @@ TEST(Plan, TheLargestModelsFitOnH100s) {
     for (const auto& [model, quant, tp, pp, ep, form] :
          {Case{"deepseek-v3", "Q8_0", 8, 2, 1},
           {"deepseek-v3", "Q8_0", 8, 2, 8},
-          {"deepseek-v3", "Q8_0", 16, 1, 16, ExpertForm::split},
+          {"deepseek-v3", "Q8_0", 16, 1, 16, ExpertForm::data_parallel_attention},
           {"llama-3.1-405b", "BF16", 8, 2, 1},
           {"llama-3.1-405b", "BF16", 16, 64, 1}}) {
         const ModelSpec spec = catalog_spec(model, quant);
@@ -157,20 +158,21 @@ TEST(Plan, TheLargestModelsFitOnH100s) {
 
 TEST(Plan, SplitSequencesHoldTheLatentCacheOnce) {
     const ModelSpec spec = catalog_spec("deepseek-v3");
-    for (const ExpertForm form : {ExpertForm::mirrored, ExpertForm::split}) {
+    for (const ExpertForm form : {ExpertForm::mirrored, ExpertForm::data_parallel_attention}) {
         const Plan plan{.stages = partition(spec, 8, std::vector<double>(8, 1), 8, form),
                         .capacity = {.context = 1024, .sequences = 8},
                         .ep = 8,
                         .form = form};
         const Bytes whole = int64_t{61} * 576 * 2 * 1024 * 8;
-        EXPECT_EQ(lower(spec, plan, 3).kv_bytes(), form == ExpertForm::split ? whole / 8 : whole);
+        EXPECT_EQ(lower(spec, plan, 3).kv_bytes(),
+                  form == ExpertForm::data_parallel_attention ? whole / 8 : whole);
     }
 }
 
 TEST(Plan, MlpSharesEvenOutUnequalHeads) {
     const ModelSpec spec = catalog_spec("llama-3.1-70b");
     const Plan plan = even_plan(spec, 3, 1);
-    EXPECT_NE(plan.stages[0].shares[0].query_heads.size(), plan.stages[0].shares[2].query_heads.size());
+    EXPECT_NE(plan.stages[0].shards[0].query_heads.size(), plan.stages[0].shards[2].query_heads.size());
     EXPECT_NEAR(double(lower(spec, plan, 0).weight_bytes()) / double(lower(spec, plan, 2).weight_bytes()), 1,
                 0.03);
 }
@@ -183,10 +185,10 @@ TEST(Plan, StagesCountTheOutputHead) {
 TEST(Plan, RefusesGapsAndStraddledGroups) {
     const ModelSpec spec = awkward_spec("llama", "F16");
     Plan plan = even_plan(spec, 2, 1);
-    ++plan.stages[0].shares[1].channels.begin;
+    ++plan.stages[0].shards[1].channels.begin;
     EXPECT_THAT(error_of([&] { check_plan(spec, plan); }), HasSubstr("352 MLP channels"));
     plan = even_plan(spec, 2, 1);
-    plan.stages[0].shares[0].query_heads.end = plan.stages[0].shares[1].query_heads.begin = 4;
+    plan.stages[0].shards[0].query_heads.end = plan.stages[0].shards[1].query_heads.begin = 4;
     EXPECT_THAT(error_of([&] { check_plan(spec, plan); }), HasSubstr("straddle"));
 }
 

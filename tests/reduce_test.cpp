@@ -3,13 +3,13 @@
 
 #include <thread>
 
+#include "backend/ggml/memory.h"
+#include "backend/ggml/nccl_sum.h"
 #include "comm/group.h"
 #include "engine/ggml_sums.h"
 #include "engine/overlap.h"
-#include "exec/ggml_nccl.h"
-#include "exec/gpu_memory.h"
 #include "kernels/wire_codec.h"
-#include "plan/partition.h"
+#include "sharding/partition.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -238,9 +238,9 @@ TEST(DeviceSums, KeepTheNarrowWireAndTheOverlap) {
     std::vector<float> logits(config.vocabulary);
     on_each_rank(2, [&](int member) {
         const RankProgram program = lower(model.spec(), plan, member);
-        Pulse pulse;
+        Heartbeat heartbeat;
         const auto executor =
-            make_gpu_executor({model, program, pulse}, gpus[member].get(),
+            make_gpu_executor({model, program, heartbeat}, gpus[member].get(),
                               {.of_halves = sum_on_gpus(reducer, member), .narrows = true}, {member, 2});
         Endpoint first(mailboxes, member), second(mailboxes, member, 1);
         Group group(first, {0, 2}, plan.wire);

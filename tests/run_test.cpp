@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "model/model_file.h"
+#include "formats/model_file.h"
 #include "support/models.h"
 
 namespace inspan::test {

@@ -1,9 +1,9 @@
 // Streamed text, and templates against what transformers renders.
-#include "model/gguf_writer.h"
+#include "chat/chat.h"
+#include "chat/jinja/interpreter.h"
+#include "formats/gguf_writer.h"
 #include "support/models.h"
 #include "text/answer_text.h"
-#include "text/chat.h"
-#include "text/jinja/interpreter.h"
 #include "text/lookup.h"
 #include "text/tokenizer.h"
 

@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "cli/measure.h"
 #include "cli/placement.h"
-#include "model/locate.h"
+#include "hub/locate.h"
 
 namespace inspan {
 namespace {

@@ -1,5 +1,6 @@
 // inspan check: runs every split that the devices allow, and compares its logits with those of an unsharded
 // run on the CPU, and its speed with the planner's prediction.
+#include "base/cache.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "cli/check_report.h"
@@ -8,9 +9,8 @@
 #include "cli/logits.h"
 #include "cli/placement.h"
 #include "engine/host.h"
-#include "model/cache.h"
-#include "model/locate.h"
-#include "model/quant.h"
+#include "formats/quant.h"
+#include "hub/locate.h"
 
 namespace inspan {
 namespace {
@@ -46,7 +46,7 @@ std::vector<Path> models_of(const CheckOptions& options) {
     if (!options.model.empty()) return {locate_model(parse_model_name(options.model))};
     const Path experts = synthetic_model("experts", expert_shape);
     const Demand& demand = options.placement.demand;
-    if (demand.ep > 1 || demand.form == ExpertForm::split) return {experts};
+    if (demand.ep > 1 || demand.form == ExpertForm::data_parallel_attention) return {experts};
     return {synthetic_model("dense", dense_shape), experts};
 }
 
@@ -80,7 +80,7 @@ public:
 private:
     // Where sequences are split among ranks, each rank gets its own.
     int64_t users_of_replica(Split split) const {
-        return options_.workload.users * (split.form == ExpertForm::split ? split.tp : 1);
+        return options_.workload.users * (split.form == ExpertForm::data_parallel_attention ? split.tp : 1);
     }
 
     Placement with_users(Placement placement, int64_t users) const {

@@ -111,7 +111,7 @@ std::string split_flags(Split split) {
          {std::pair{"tp", split.tp}, {"pp", split.pp}, {"dp", split.dp}, {"ep", split.ep}}) {
         if (degree > 1) flags.push_back(fmt::format("--{} {}", name, degree));
     }
-    if (split.form == ExpertForm::split) flags.emplace_back("--ep-form split");
+    if (split.form == ExpertForm::data_parallel_attention) flags.emplace_back("--ep-form split");
     return flags.empty() ? "one device" : fmt::format("{}", fmt::join(flags, " "));
 }
 

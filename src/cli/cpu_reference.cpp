@@ -2,12 +2,12 @@
 
 #include <cmath>
 
+#include "backend/cpu/executor.h"
+#include "backend/ggml/devices.h"
+#include "backend/routing.h"
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "exec/cpu_executor.h"
-#include "exec/devices.h"
-#include "exec/routing.h"
-#include "plan/partition.h"
+#include "sharding/partition.h"
 
 namespace inspan {
 namespace {
@@ -28,7 +28,9 @@ RankProgram pausing_at_routers(RankProgram program) {
 class ReferenceRun {
 public:
     ReferenceRun(const ModelFile& model, const RankProgram& program, int threads)
-        : model_(model), program_(program), executor_(make_cpu_executor({model, program, pulse_}, threads)) {}
+        : model_(model),
+          program_(program),
+          executor_(make_cpu_executor({model, program, heartbeat_}, threads)) {}
 
     ReferenceLogits run(std::span<const Token> tokens, int64_t rows) {
         ReferenceLogits reference;
@@ -72,7 +74,7 @@ private:
 
     const ModelFile& model_;
     const RankProgram& program_;
-    Pulse pulse_;
+    Heartbeat heartbeat_;
     const std::unique_ptr<Executor> executor_;
 };
 

@@ -4,7 +4,7 @@
 
 #include "base/batch.h"
 #include "cli/logit_errors.h"
-#include "model/model_file.h"
+#include "formats/model_file.h"
 
 namespace inspan {
 

@@ -5,8 +5,8 @@
 #include "doctor/hardware.h"
 #include "engine/backends.h"
 #include "engine/host.h"
-#include "planner/batch.h"
 #include "planner/emit.h"
+#include "planner/measurement_table.h"
 #include "planner/page.h"
 #include "topology/description.h"
 

@@ -6,12 +6,12 @@
 
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "chat/chat.h"
 #include "cli/commands.h"
 #include "cli/placement.h"
 #include "cli/speculation.h"
 #include "cli/summary.h"
-#include "model/locate.h"
-#include "text/chat.h"
+#include "hub/locate.h"
 #include "text/tokenizer.h"
 
 namespace inspan {

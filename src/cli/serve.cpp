@@ -9,8 +9,8 @@
 #include "cli/placement.h"
 #include "cli/speculation.h"
 #include "hosts/connection.h"
-#include "model/locate.h"
-#include "server/routes.h"
+#include "hub/locate.h"
+#include "server/api/endpoints.h"
 
 namespace inspan {
 namespace {
@@ -94,7 +94,7 @@ void wait_until(const std::function<bool()>& condition) {
     while (!interrupted() && !condition()) std::this_thread::sleep_for(std::chrono::milliseconds(50));
 }
 
-void drain(Ledger& ledger, double limit_s) {
+void drain(RequestTable& ledger, double limit_s) {
     ledger.drain();
     // A replica that is lost during the drain must still be able to restart.
     clear_interrupt();
@@ -114,7 +114,7 @@ void serve(const ServeOptions& options) {
     const ModelFile model(locate_model(parse_model_name(options.model)));
     Placement placement = placement_of(options, model.spec());
     const Prompter prompter(model, chat_template, placement.demand.context);
-    Ledger ledger(options.max_requests, prompter.pieces(), options.speculation.guessing());
+    RequestTable ledger(options.max_requests, prompter.pieces(), options.speculation.guessing());
     Routes routes(name_of(options), api_key, prompter, ledger);
     HttpLimits limits = options.limits;
     limits.connections = options.max_requests + spare_connections;
@@ -124,7 +124,7 @@ void serve(const ServeOptions& options) {
 
     const std::unique_ptr<Drafter> drafter = options.speculation.prepare(model, placement);
     Deployment deployment(model, placement, Deployment::Prediction::if_needed);
-    const Fleet fleet(deployment, ledger, drafter.get());
+    const ReplicaSupervisor fleet(deployment, ledger, drafter.get());
     routes.watch(&fleet);
     announce(options, name_of(options), deployment.plan(), server.port(), !api_key.empty());
     wait_until([] { return false; });

@@ -1,6 +1,6 @@
 #include "cli/speculation.h"
 
-#include "model/locate.h"
+#include "hub/locate.h"
 
 namespace inspan {
 

@@ -1,7 +1,7 @@
 #include "cli/summary.h"
 
 #include "base/strings.h"
-#include "model/quant.h"
+#include "formats/quant.h"
 
 namespace inspan {
 namespace {
@@ -28,7 +28,7 @@ std::string format_ranks(const Deployment& deployment, const Measurement& measur
         const RankReport& rank = measurement.ranks[index];
         rows.push_back({fmt::format("{} ({})", rank.device, deployment.devices()[index].description),
                         fmt::format("{}-{}", stage.layers.begin, stage.layers.end - 1),
-                        std::to_string(stage.shares[index % plan.tp()].query_heads.size()),
+                        std::to_string(stage.shards[index % plan.tp()].query_heads.size()),
                         format_bytes(rank.weight_bytes), format_bytes(rank.kv_bytes),
                         format_bytes(rank.sent_bytes), format_seconds(rank.compute_s),
                         format_seconds(rank.communication_s)});

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 #include <ggml.h>
 
+#include "backend/cuda/gpu.h"
 #include "base/error.h"
-#include "cuda/gpu.h"
 #include "hosts/cluster.h"
 #include "kernels/instruction_set.h"
 

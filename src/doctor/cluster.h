@@ -3,7 +3,7 @@
 
 #include "doctor/report.h"
 #include "hosts/cluster.h"
-#include "model/outline.h"
+#include "hub/outline.h"
 
 namespace inspan::doctor {
 

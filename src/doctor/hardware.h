@@ -5,7 +5,7 @@
 
 #include "doctor/cards.h"
 #include "doctor/finding.h"
-#include "model/outline.h"
+#include "hub/outline.h"
 #include "topology/catalog.h"
 
 namespace inspan::doctor {

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/units.h"
-#include "hosts/nvml.h"
-#include "hosts/patience.h"
+#include "hosts/timeout.h"
+#include "nvml/nvml.h"
 
 namespace inspan::doctor {
 namespace {

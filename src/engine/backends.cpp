@@ -1,10 +1,10 @@
 #include "engine/backends.h"
 
+#include "backend/cuda/executor.h"
+#include "backend/cuda/self_check.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "cuda/executor.h"
-#include "cuda/self_check.h"
 
 namespace inspan {
 namespace {

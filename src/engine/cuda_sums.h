@@ -1,7 +1,7 @@
 // Connects the GPUs of a stage that runs our CUDA kernels, by the best way that gives right sums.
 #pragma once
 
-#include "cuda/links.h"
+#include "backend/cuda/links.h"
 #include "engine/path_trial.h"
 
 namespace inspan {

@@ -3,7 +3,7 @@
 
 #include "engine/placement.h"
 #include "engine/replica.h"
-#include "model/model_file.h"
+#include "formats/model_file.h"
 
 namespace inspan {
 

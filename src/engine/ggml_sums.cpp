@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "exec/ggml_nccl.h"
-#include "exec/gpu_memory.h"
+#include "backend/ggml/memory.h"
+#include "backend/ggml/nccl_sum.h"
 #include "kernels/wire_codec.h"
 
 namespace inspan {

@@ -1,8 +1,8 @@
 // Tests each way in which ranks on ggml can sum, and picks the fastest correct one for each size.
 #pragma once
 
+#include "backend/ggml/executor.h"
 #include "engine/path_trial.h"
-#include "exec/gpu_executor.h"
 
 namespace inspan {
 

@@ -1,6 +1,6 @@
 #include "engine/overlap.h"
 
-#include "plan/batch_part.h"
+#include "sharding/batch_part.h"
 
 namespace inspan {
 
@@ -8,9 +8,9 @@ Overlap::Overlap(const RankProgram& program, Executor& executor, Group& group, E
                  Range stage, Wire wire, Timeline& timeline)
     : program_(program),
       timeline_(timeline),
-      twin_(executor.twin()),
+      second_stream_(executor.second_stream()),
       second_group_(second_endpoint, stage, wire),
-      halves_{{{executor, group}, {*twin_, second_group_}}} {}
+      halves_{{{executor, group}, {*second_stream_, second_group_}}} {}
 
 void Overlap::start_sum(Half& half) {
     if (half.unsummed && half.executor.reduce_on_device(*half.unsummed)) half.unsummed.reset();
@@ -43,7 +43,7 @@ std::vector<Executor*> Overlap::run(const Step& step, std::span<const float> hid
     // With a stream for each half, a GPU computes while this thread sums for the other. Otherwise a half
     // sends first, and its sum travels during the other's turn. Either way a half's keys are in the cache
     // before the other half's attention starts.
-    const bool asynchronous = twin_->is_asynchronous();
+    const bool asynchronous = second_stream_->is_asynchronous();
     for (size_t turn = 0; turn < 2 * program_.segments.size(); ++turn) {
         Half& own = halves_[turn % 2];
         Half& other = halves_[1 - turn % 2];
@@ -57,7 +57,7 @@ std::vector<Executor*> Overlap::run(const Step& step, std::span<const float> hid
         own.executor.wait();
     }
     for (Half& half : halves_) half.executor.download(program_.result);
-    return {&halves_[0].executor, twin_.get()};
+    return {&halves_[0].executor, second_stream_.get()};
 }
 
 }  // namespace inspan

@@ -1,10 +1,10 @@
 // Runs a step as two halves that take turns, so that each half's all-reduce travels while the other computes.
 #pragma once
 
+#include "backend/executor.h"
 #include "comm/group.h"
 #include "engine/step.h"
 #include "engine/timeline.h"
-#include "exec/executor.h"
 
 namespace inspan {
 
@@ -18,7 +18,7 @@ public:
     // result.
     std::vector<Executor*> run(const Step& step, std::span<const float> hidden);
 
-    Bytes sent_on_device() const { return twin_->sent_on_device(); }
+    Bytes sent_on_device() const { return second_stream_->sent_on_device(); }
 
 private:
     struct Half {
@@ -33,7 +33,7 @@ private:
 
     const RankProgram& program_;
     Timeline& timeline_;
-    std::unique_ptr<Executor> twin_;
+    std::unique_ptr<Executor> second_stream_;
     Group second_group_;
     std::array<Half, 2> halves_;
 };

@@ -4,9 +4,9 @@
 
 #include <string>
 
+#include "backend/nccl.h"
 #include "comm/group.h"
 #include "engine/protocol.h"
-#include "exec/nccl.h"
 
 namespace inspan {
 

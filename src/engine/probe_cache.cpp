@@ -2,12 +2,12 @@
 
 #include <fstream>
 
+#include "base/cache.h"
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "hosts/cluster.h"
-#include "model/cache.h"
 #include "probe/probe.h"
 
 namespace inspan {

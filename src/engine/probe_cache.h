@@ -1,7 +1,7 @@
 // A probe of this machine, with its slow part kept in the cache. It runs in a worker.
 #pragma once
 
-#include "exec/devices.h"
+#include "backend/ggml/devices.h"
 #include "topology/topology.h"
 
 namespace inspan {

@@ -22,7 +22,7 @@
 #include <string>
 #include <vector>
 
-#include "exec/devices.h"
+#include "backend/ggml/devices.h"
 #include "topology/topology.h"
 
 namespace inspan {

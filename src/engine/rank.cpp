@@ -1,16 +1,16 @@
 #include "engine/rank.h"
 
-#include "cuda/executor.h"
+#include "backend/cpu/executor.h"
+#include "backend/cuda/executor.h"
 #include "engine/cuda_sums.h"
 #include "engine/ggml_sums.h"
-#include "exec/cpu_executor.h"
 
 namespace inspan {
 namespace {
 
 AllToAll::Shape all_to_all_shape(const ModelConfig& config, const Plan& plan, int rank) {
     AllToAll::Shape shape{{}, config.experts.active, config.width, plan.wire};
-    for (const Share& share : plan.stages[rank / plan.tp()].shares) shape.experts.push_back(share.experts);
+    for (const Shard& share : plan.stages[rank / plan.tp()].shards) shape.experts.push_back(share.experts);
     return shape;
 }
 
@@ -36,7 +36,7 @@ void Rank::load(const PathTrial& trial, ggml_backend_t backend, DeviceReducer* r
     sums.narrows = sums.narrows && plan_.ep == 1;
     busy_ = true;
     bind_thread(device_);
-    const Assignment assignment{model_, program_, pulse_};
+    const Assignment assignment{model_, program_, heartbeat_};
     if (device_.backend == backends::cuda) {
         gpu_.emplace(cuda::find_gpu(device_.name, device_.id));
         if (std::ranges::count(trial.devices, device_.backend, &Device::backend) == plan_.tp())
@@ -56,7 +56,7 @@ void Rank::load(const PathTrial& trial, ggml_backend_t backend, DeviceReducer* r
 RankReport Rank::report() const {
     const Bytes sent_on_device = executor_->sent_on_device() + (overlap_ ? overlap_->sent_on_device() : 0);
     return {device_.label(),
-            pulse_.loaded,
+            heartbeat_.loaded,
             program_.kv_bytes(),
             gpu_ ? cuda::working_bytes(model_.spec(), plan_, program_) : program_.activation_bytes(),
             endpoint_.sent_bytes() + second_endpoint_.sent_bytes() + sent_on_device,

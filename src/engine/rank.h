@@ -3,16 +3,16 @@
 
 #include <memory>
 
+#include "backend/cuda/links.h"
+#include "backend/executor.h"
+#include "backend/ggml/device_reducer.h"
 #include "comm/all_to_all.h"
 #include "comm/group.h"
-#include "cuda/links.h"
 #include "engine/overlap.h"
 #include "engine/path_trial.h"
 #include "engine/protocol.h"
 #include "engine/step_sampler.h"
-#include "exec/device_reducer.h"
-#include "exec/executor.h"
-#include "plan/batch_part.h"
+#include "sharding/batch_part.h"
 
 namespace inspan {
 
@@ -28,7 +28,7 @@ public:
     std::optional<StepResult> run(const Step& step);
 
     const Device& device() const { return device_; }
-    const Pulse& pulse() const { return pulse_; }
+    const Heartbeat& heartbeat() const { return heartbeat_; }
     // Whether it is at work, as opposed to idle or waiting for another rank.
     bool is_working() const { return busy_ && !endpoint_.is_waiting() && !second_endpoint_.is_waiting(); }
     const Timeline& timeline() const { return timeline_; }
@@ -54,7 +54,7 @@ private:
     Group group_;
     AllToAll all_to_all_;
     StepSampler sampler_;
-    Pulse pulse_;
+    Heartbeat heartbeat_;
     std::optional<cuda::Gpu> gpu_;
     std::unique_ptr<cuda::Links> links_;
     std::unique_ptr<Executor> executor_;

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "engine/meeting.h"
+#include "engine/handshake.h"
 
 namespace inspan {
 namespace {
@@ -132,13 +132,13 @@ Json Ranks::trace() const {
 
 Bytes Ranks::loaded_bytes() const {
     Bytes total = 0;
-    for (const Rank& rank : ranks_) total += rank.pulse().loaded;
+    for (const Rank& rank : ranks_) total += rank.heartbeat().loaded;
     return total;
 }
 
 int64_t Ranks::beats() const {
     int64_t total = 0;
-    for (const Rank& rank : ranks_) total += rank.pulse().beats;
+    for (const Rank& rank : ranks_) total += rank.heartbeat().beats;
     return total;
 }
 

@@ -8,7 +8,7 @@
 #include "engine/protocol.h"
 #include "engine/requests.h"
 #include "hosts/launch.h"
-#include "plan/plan.h"
+#include "sharding/plan.h"
 
 namespace inspan {
 

@@ -3,7 +3,7 @@
 
 #include "comm/endpoint.h"
 #include "engine/step.h"
-#include "plan/plan.h"
+#include "sharding/plan.h"
 
 namespace inspan {
 

@@ -5,7 +5,7 @@
 
 #include "base/json.h"
 #include "engine/step.h"
-#include "plan/plan.h"
+#include "sharding/plan.h"
 
 namespace inspan {
 

@@ -9,13 +9,13 @@
 
 #include "base/strings.h"
 #include "engine/backends.h"
-#include "engine/meeting.h"
+#include "engine/handshake.h"
 #include "engine/probe_cache.h"
 #include "engine/ranks.h"
 #include "engine/stepper.h"
+#include "formats/ggml_log.h"
 #include "hosts/cluster.h"
 #include "hosts/connection.h"
-#include "model/ggml_log.h"
 #include "probe/network_speed.h"
 
 namespace inspan {
@@ -181,7 +181,7 @@ private:
     Queue<std::function<void()>> tasks_;
     std::atomic<Network*> network_ = nullptr;
     std::vector<std::string> host_names_;
-    Pulse supplied_;
+    Heartbeat supplied_;
     std::optional<Ranks> ranks_;
     std::optional<Stepper> stepper_;
     std::atomic<int> trials_ = 0;

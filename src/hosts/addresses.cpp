@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "base/strings.h"
-#include "hosts/patience.h"
+#include "hosts/timeout.h"
 
 namespace inspan {
 

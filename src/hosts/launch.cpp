@@ -36,7 +36,7 @@ std::vector<Attempt> attempts_of(const ConnectionCheck& check, int caller) {
 }
 
 // False if the workers did not meet in time.
-bool start_over_mpi(Crew& crew, const ConnectionCheck& check, bool use_rdma) {
+bool start_over_mpi(HostGroup& crew, const ConnectionCheck& check, bool use_rdma) {
     std::vector<Variables> settings(crew.size());
     std::vector<std::string> names(crew.size());
     for (int host = 0; host < crew.size(); ++host) {
@@ -69,7 +69,7 @@ std::string describe_settings(const ConnectionCheck& check) {
 
 }  // namespace
 
-ConnectionCheck check_connections(Crew& crew, Range ports) {
+ConnectionCheck check_connections(HostGroup& crew, Range ports) {
     ConnectionCheck check{{}, ports};
     for (const Json& facts : crew.ask("examine", [](int) { return Json(library_settings()); }))
         check.hosts.push_back({crew.member(std::ssize(check.hosts)).name(), facts});
@@ -95,7 +95,7 @@ ConnectionCheck check_connections(Crew& crew, Range ports) {
 
 Launched launch_workers(const Cluster& cluster, const std::vector<int>& hosts) {
     if (hosts.size() == 1) {
-        auto crew = std::make_unique<Crew>(cluster, hosts);
+        auto crew = std::make_unique<HostGroup>(cluster, hosts);
         if (!cluster.hosts.empty()) {
             crew->ask("examine", [](int) { return Json(library_settings()); });
             crew->send(0, "work", {{"settings", Json::object()}, {"proxy", Json::array()}});
@@ -103,7 +103,7 @@ Launched launch_workers(const Cluster& cluster, const std::vector<int>& hosts) {
         return {std::move(crew), {""}};
     }
     for (bool may_use_rdma = true;; may_use_rdma = false) {
-        Launched launched{std::make_unique<Crew>(cluster, hosts)};
+        Launched launched{std::make_unique<HostGroup>(cluster, hosts)};
         const ConnectionCheck check = check_connections(*launched.crew, cluster.ports);
         for (int host = 0; host < launched.crew->size(); ++host) {
             launched.machines.push_back(check.hosts[host].facts.machine);

@@ -1,16 +1,16 @@
 // Takes a crew from agents that have greeted to workers that have met over MPI.
 #pragma once
 
-#include "hosts/crew.h"
-#include "hosts/routes.h"
+#include "hosts/host_group.h"
+#include "hosts/host_paths.h"
 
 namespace inspan {
 
 // Has every host try every address of every other. A failed connection is a result, not an error.
-ConnectionCheck check_connections(Crew& crew, Range ports);
+ConnectionCheck check_connections(HostGroup& crew, Range ports);
 
 struct Launched {
-    std::unique_ptr<Crew> crew;
+    std::unique_ptr<HostGroup> crew;
     std::vector<std::string> machines;  // of each member; equal for those that share one
 };
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "model/weight_format.h"
+#include "formats/weight_format.h"
 #include "planner/links.h"
 #include "topology/description.h"
 

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "plan/cuda_memory.h"
 #include "planner/traffic.h"
+#include "sharding/cuda_memory.h"
 
 namespace inspan {
 namespace {
@@ -221,7 +221,7 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
     add_exchanges(cost, model.reduce, std::max(step.outputs, 1.0) * reduced_bytes,
                   work.outputs.reductions * std::min(step.outputs, 1.0));
     add_exchanges(cost, model.handoff, own_part(plan, step).tokens * row_bytes, 1);
-    if (plan.form == ExpertForm::split) {
+    if (plan.form == ExpertForm::data_parallel_attention) {
         add_transfers(cost, setting.spec.config.experts, plan, model, step,
                       model.sums_on_devices ? device_row_bytes(setting, plan, step.tokens) : row_bytes);
     } else if (const DeviceSpec& device = *model.workers[0].device;

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "model/quant.h"
-#include "model/weight_format.h"
+#include "formats/quant.h"
+#include "formats/weight_format.h"
 
 namespace inspan {
 namespace {
@@ -80,7 +80,7 @@ std::string llama_command(const Server& server, int node) {
                                       plan.capacity.cells(), plan.capacity.sequences);
     std::vector<int64_t> parts;
     if (plan.tp() > 1) {
-        for (const Share& share : plan.stages[0].shares) parts.push_back(share.channels.size());
+        for (const Shard& share : plan.stages[0].shards) parts.push_back(share.channels.size());
     } else {
         for (const Stage& stage : plan.stages) parts.push_back(stage.layers.size());
         // llama.cpp counts the output head as one more layer, and puts remote devices first.

@@ -1,7 +1,7 @@
 // Shell commands that launch a plan with another engine.
 #pragma once
 
-#include "model/outline.h"
+#include "hub/outline.h"
 #include "planner/report.h"
 
 namespace inspan {

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "plan/cuda_memory.h"
 #include "planner/traffic.h"
+#include "sharding/cuda_memory.h"
 
 namespace inspan {
 namespace {
@@ -25,7 +25,7 @@ PipelineCost pipeline_cost(const Setting& setting, const Layout& layout, const S
 
 // In one expert layer, for rows of a sequence that the stage's first member owns.
 Bytes dispatched_bytes(const ModelConfig& config, const Plan& plan, int rank, int64_t rows) {
-    const std::vector<Share>& shares = plan.stages[rank / plan.tp()].shares;
+    const std::vector<Shard>& shares = plan.stages[rank / plan.tp()].shards;
     const auto visiting_bytes = [&](int member) {
         return std::llround(visit_chance(config.experts, shares[member].experts.size()) *
                             static_cast<double>(wire_bytes(plan.wire, rows * config.width)));
@@ -116,7 +116,7 @@ std::vector<Bytes> sent_bytes(const Setting& setting, const Layout& layout, cons
             return has_rows ? (plan.tp() - 1) * rows * cuda::LinkSizes(spec.config, plan).row_bytes(rows) : 0;
         };
         const auto exchanged = [&](const RowWork& path, int64_t rows) {
-            if (plan.form == ExpertForm::split)
+            if (plan.form == ExpertForm::data_parallel_attention)
                 return path.dispatches *
                        (on_devices ? 2 * to_all(rows) : dispatched_bytes(spec.config, plan, rank, rows));
             const auto group = std::span(hosts).subspan(rank - member, plan.tp());

@@ -1,7 +1,7 @@
 #include "planner/layout.h"
 
-#include "plan/cuda_memory.h"
 #include "planner/links.h"
+#include "sharding/cuda_memory.h"
 
 namespace inspan {
 namespace {
@@ -20,7 +20,7 @@ bool are_alike(const DeviceSpec& a, const DeviceSpec& b) {
 }
 
 // Two shares with the same signature lower to programs of the same sizes.
-std::vector<int64_t> signature_of(const Share& share, const ModelConfig& config) {
+std::vector<int64_t> signature_of(const Shard& share, const ModelConfig& config) {
     const int64_t block = ggml_blck_size(GGML_TYPE_Q4_K);
     return {
         share.query_heads.size(),
@@ -74,7 +74,7 @@ Lowered lower_rank(const Setting& setting, const Plan& plan, int rank) {
     }
     const bool has_cuda = std::ranges::any_of(
         topology.devices, [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); });
-    return {work_of(spec, program, plan.stages[rank / plan.tp()].shares[rank % plan.tp()]), memory,
+    return {work_of(spec, program, plan.stages[rank / plan.tp()].shards[rank % plan.tp()]), memory,
             has_cuda ? cuda::working_bytes(spec, plan, program) : 0};
 }
 
@@ -110,7 +110,7 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
         StageModel& model = layout.stages.emplace_back();
         model.sums_on_devices = sums_on_devices(setting, placed, layout.ranks.size());
         std::map<std::vector<int64_t>, Lowered> seen;
-        for (const Share& share : stage.shares) {
+        for (const Shard& share : stage.shards) {
             const int rank = static_cast<int>(layout.ranks.size());
             const auto [entry, is_new] = seen.try_emplace(signature_of(share, setting.spec.config));
             Lowered& lowered = entry->second;

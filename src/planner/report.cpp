@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "model/quant.h"
-#include "model/weight_format.h"
+#include "formats/quant.h"
+#include "formats/weight_format.h"
 #include "planner/links.h"
 
 namespace inspan {

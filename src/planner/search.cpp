@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "plan/partition.h"
 #include "planner/tuning.h"
+#include "sharding/partition.h"
 
 namespace inspan {
 namespace {
@@ -30,7 +30,7 @@ std::string engine_obstacle(const Setting& setting, const Demand& demand, Split 
     const int ranks = split.tp * split.pp;
     if (!setting.engine.is_inspan() && ranks % per_host != 0 && per_host % ranks != 0)
         return name + " needs each replica to lie within a node, or on whole nodes";
-    if (!setting.engine.is_inspan() && split.form == ExpertForm::split)
+    if (!setting.engine.is_inspan() && split.form == ExpertForm::data_parallel_attention)
         return "--ep-form split is planned only for inspan, not for " + name;
     if (name == "llama.cpp") {
         const bool tensor_mode = split.pp == 1 && split.tp <= std::min<int64_t>(per_host, config.kv_heads) &&
@@ -100,13 +100,15 @@ std::vector<std::vector<double>> ways_to_share(const Setting& setting, const Dem
 
 std::vector<std::pair<int, ExpertForm>> ways_to_place_experts(const Setting& setting, const Demand& demand,
                                                               int tp) {
-    if (demand.form == ExpertForm::split) return {{demand.ep > 0 ? demand.ep : tp, ExpertForm::split}};
+    if (demand.form == ExpertForm::data_parallel_attention)
+        return {{demand.ep > 0 ? demand.ep : tp, ExpertForm::data_parallel_attention}};
     std::vector<std::pair<int, ExpertForm>> ways{{std::max(demand.ep, 1), ExpertForm::mirrored}};
     if (tp == 1 || setting.spec.config.experts.count == 0) return ways;
     if (demand.ep == 0) ways.emplace_back(tp, ExpertForm::mirrored);
     // A single sequence would leave all ranks but one idle in attention, and save no memory.
     const bool several = demand.workload.users > 1 || demand.goal == Goal::throughput;
-    if (several && !demand.form && ways.back().first == tp) ways.emplace_back(tp, ExpertForm::split);
+    if (several && !demand.form && ways.back().first == tp)
+        ways.emplace_back(tp, ExpertForm::data_parallel_attention);
     return ways;
 }
 
@@ -202,7 +204,7 @@ Candidate best_for(const Setting& setting, const Demand& demand, Split split) {
     for (std::vector<Stage>& stages : ways_to_divide(setting, demand, split, caps)) {
         Plan plan{std::move(stages), capacity, demand.wire.value_or(Wire::f32),
                   split.ep,          split.dp, split.form};
-        if (setting.engine.is_inspan() && split.tp > 1 && split.form != ExpertForm::split)
+        if (setting.engine.is_inspan() && split.tp > 1 && split.form != ExpertForm::data_parallel_attention)
             plan.overlap_from = demand.overlap_from.value_or(0);
         Candidate candidate = evaluate(setting, demand, plan);
         if (setting.engine.is_inspan() && candidate.fits()) {

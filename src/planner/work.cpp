@@ -27,7 +27,7 @@ int cuda_kernels_of(const Op& op) {
 
 }  // namespace
 
-Work work_of(const ModelSpec& spec, const RankProgram& program, const Share& share) {
+Work work_of(const ModelSpec& spec, const RankProgram& program, const Shard& share) {
     Work work{.layers = program.cache_layers,
               .held_experts = share.experts.size(),
               .kv_bytes_per_cell = program.kv_bytes_per_cell()};

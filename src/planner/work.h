@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "plan/program.h"
+#include "sharding/program.h"
 
 namespace inspan {
 
@@ -46,6 +46,6 @@ struct Work {
     }
 };
 
-Work work_of(const ModelSpec& spec, const RankProgram& program, const Share& share);
+Work work_of(const ModelSpec& spec, const RankProgram& program, const Shard& share);
 
 }  // namespace inspan

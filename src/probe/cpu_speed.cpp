@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "exec/pages.h"
+#include "backend/cpu/pages.h"
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/matrix.h"
@@ -36,7 +36,7 @@ public:
           memory_(pages_.take(size_)),
           lanes_(devices.size()) {
         // In every type, this byte makes ordinary small numbers. Each device touches its own part first.
-        time_in_step(devices, 0, [&](size_t device, Team&) {
+        time_in_step(devices, 0, [&](size_t device, ThreadPool&) {
             const Range part = Range{0, size_}.part(device, std::ssize(devices));
             std::memset(memory_ + part.begin, 0x11, part.size());
         });
@@ -63,14 +63,14 @@ public:
         return {type, round_up(bytes / Bytes(ggml_row_size(type, columns)) + 1, kernels::row_group), columns};
     }
 
-    void multiply(size_t device, Team& team, const kernels::Matrix& matrix, int64_t tokens) {
+    void multiply(size_t device, ThreadPool& thread_pool, const kernels::Matrix& matrix, int64_t tokens) {
         Lane& lane = lanes_[device];
         lane.output.resize(std::max<size_t>(lane.output.size(), tokens * matrix.rows));
         const kernels::Activations input{matrix.activation_format(), tokens, columns,
                                          reinterpret_cast<std::byte*>(lane.prepared.data())};
         if (std::exchange(lane.prepared_for, {input.format, tokens}) != std::pair(input.format, tokens))
             kernels::prepare(input, lane.values.data(), {0, tokens});
-        team.share(matrix.rows / kernels::row_group, 1, [&](Range groups) {
+        thread_pool.share(matrix.rows / kernels::row_group, 1, [&](Range groups) {
             kernels::multiply(matrix, input, groups.scaled(kernels::row_group), lane.output.data());
         });
     }
@@ -81,14 +81,14 @@ public:
     static constexpr Bytes head_bytes = 2 * positions * head_size * 2;
 
     // One KV head for each thread.
-    void attend(Team& team, int64_t tokens) {
+    void attend(ThreadPool& thread_pool, int64_t tokens) {
         Lane& lane = lanes_[0];
         const int64_t width = group_heads * head_size;
-        lane.output.resize(std::max<size_t>(lane.output.size(), team.size() * tokens * width));
-        if (lane.position + (team.size() + 1) * head_bytes > size_) lane.position = 0;
+        lane.output.resize(std::max<size_t>(lane.output.size(), thread_pool.size() * tokens * width));
+        if (lane.position + (thread_pool.size() + 1) * head_bytes > size_) lane.position = 0;
         std::byte* const start =
-            memory_ + std::exchange(lane.position, lane.position + team.size() * head_bytes);
-        team.share(team.size(), 1, [&](Range heads) {
+            memory_ + std::exchange(lane.position, lane.position + thread_pool.size() * head_bytes);
+        thread_pool.share(thread_pool.size(), 1, [&](Range heads) {
             for (int64_t head = heads.begin; head < heads.end; ++head) {
                 std::byte* keys = start + head * head_bytes;
                 kernels::attend({GGML_TYPE_F16, head_size, keys, keys + head_bytes / 2},
@@ -99,13 +99,13 @@ public:
     }
 
     // Three operations and the preparation of a product's input, as in a layer.
-    void mix(Team& team, int64_t tokens, int64_t width) {
+    void mix(ThreadPool& thread_pool, int64_t tokens, int64_t width) {
         Lane& lane = lanes_[0];
         lane.output.resize(std::max<size_t>(lane.output.size(), tokens * columns));
         lane.prepared_for = {};
         const kernels::Activations input{kernels::ActivationFormat::bytes_256, tokens, width,
                                          reinterpret_cast<std::byte*>(lane.prepared.data())};
-        team.share(tokens, 1, [&](Range rows) {
+        thread_pool.share(tokens, 1, [&](Range rows) {
             for (int64_t at = rows.begin * width; at < rows.end * width; at += width) {
                 kernels::rms_norm(&lane.values[at], lane.values.data(), width, 1e-5F, &lane.output[at]);
                 kernels::swiglu(&lane.output[at], &lane.values[at], width);
@@ -195,12 +195,12 @@ private:
 
     void take_turn() {
         const auto time = [&](const std::string& name, std::span<const Device> devices, double budget_s,
-                              const std::function<void(size_t, Team&)>& job) {
+                              const std::function<void(size_t, ThreadPool&)>& job) {
             times_[name].push_back(time_in_step(devices, budget_s, job));
         };
         const auto product = [&](ggml_type type, Bytes bytes, Bytes span, int64_t tokens) {
-            return [=, this](size_t device, Team& team) {
-                bench_.multiply(device, team, bench_.next_matrix(device, type, bytes, span), tokens);
+            return [=, this](size_t device, ThreadPool& thread_pool) {
+                bench_.multiply(device, thread_pool, bench_.next_matrix(device, type, bytes, span), tokens);
             };
         };
         for (const ggml_type type : timed_types) {
@@ -220,11 +220,13 @@ private:
             time("crowded read", all_, 10 * turn_s,
                  product(GGML_TYPE_Q4_K, chunk(bench_.size()), bench_.size(), 1));
         }
-        time("attention", one_, turn_s, [&](size_t, Team& team) { bench_.attend(team, 32); });
-        time("cache", one_, turn_s, [&](size_t, Team& team) { bench_.attend(team, 1); });
-        time("values", one_, turn_s, [&](size_t, Team& team) { bench_.mix(team, batch_tokens, columns); });
-        time("op", one_, turn_s / 4, [&](size_t, Team& team) {
-            bench_.mix(team, std::min<int64_t>(team.size(), batch_tokens), 256);
+        time("attention", one_, turn_s,
+             [&](size_t, ThreadPool& thread_pool) { bench_.attend(thread_pool, 32); });
+        time("cache", one_, turn_s, [&](size_t, ThreadPool& thread_pool) { bench_.attend(thread_pool, 1); });
+        time("values", one_, turn_s,
+             [&](size_t, ThreadPool& thread_pool) { bench_.mix(thread_pool, batch_tokens, columns); });
+        time("op", one_, turn_s / 4, [&](size_t, ThreadPool& thread_pool) {
+            bench_.mix(thread_pool, std::min<int64_t>(thread_pool.size(), batch_tokens), 256);
         });
     }
 

@@ -1,5 +1,5 @@
 // The probe's jobs with our own kernels, launched as a step would launch them.
-#include "cuda/resident.h"
+#include "backend/cuda/resident.h"
 #include "probe/gpu_speed.h"
 
 namespace inspan {

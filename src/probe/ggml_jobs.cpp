@@ -1,7 +1,7 @@
 // The probe's jobs as ggml's graphs.
+#include "backend/ggml/memory.h"
 #include "base/error.h"
-#include "exec/gpu_memory.h"
-#include "model/ggml_log.h"
+#include "formats/ggml_log.h"
 #include "probe/gpu_speed.h"
 
 namespace inspan {

@@ -1,7 +1,7 @@
 // Times a GPU's products, with either backend.
 #pragma once
 
-#include "exec/devices.h"
+#include "backend/ggml/devices.h"
 #include "topology/topology.h"
 
 namespace inspan {

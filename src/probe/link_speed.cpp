@@ -96,7 +96,7 @@ std::vector<Link> measure_cpu_links(std::span<const Device> devices, double budg
         if (count == 0 || size * count > 64 * mebibyte) break;
         std::vector<Port> ports(count, {std::vector<float>(size / 4), std::vector<float>(size / 4)});
         for (int i = 0; i < count; ++i) fill_pattern(ports[i].outgoing, i);
-        time_in_step(devices, budget_s, [&](size_t index, Team&) {
+        time_in_step(devices, budget_s, [&](size_t index, ThreadPool&) {
             const int rank = static_cast<int>(index);
             Endpoint endpoint(mailboxes, rank);
             Stopwatch elapsed;

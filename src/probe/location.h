@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "hosts/nvml.h"
+#include "nvml/nvml.h"
 
 struct hwloc_topology;
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "exec/devices.h"
+#include "backend/ggml/devices.h"
 #include "topology/topology.h"
 
 namespace inspan {

@@ -11,17 +11,17 @@ double time_of(double budget_s, const std::function<void()>& job) {
 }
 
 double time_in_step(std::span<const Device> devices, double budget_s,
-                    const std::function<void(size_t device, Team& team)>& job) {
+                    const std::function<void(size_t device, ThreadPool& thread_pool)>& job) {
     std::atomic<size_t> arrived = 0;
     Signal released;
     Stopwatch elapsed;
     double mean_s = 0;
     const auto run = [&](size_t index) {
         bind_thread(devices[index]);
-        Team team(devices[index].threads, devices[index].processors);
+        ThreadPool thread_pool(devices[index].threads, devices[index].processors);
         // The last to arrive keeps the time. Round 0 warms up.
         for (uint64_t round = 0; mean_s == 0; ++round) {
-            job(index, team);
+            job(index, thread_pool);
             if (++arrived < devices.size()) {
                 released.wait_past(round);
                 continue;

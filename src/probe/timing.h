@@ -4,8 +4,8 @@
 #include <functional>
 #include <span>
 
-#include "exec/devices.h"
-#include "exec/team.h"
+#include "backend/ggml/devices.h"
+#include "backend/thread_pool.h"
 #include "topology/topology.h"
 
 namespace inspan {
@@ -16,7 +16,7 @@ double time_of(double budget_s, const std::function<void()>& job);
 // Runs `job` over and over on every device's own threads. All wait for each other after each call, as
 // ranks do at an all-reduce. Returns the mean time of a round.
 double time_in_step(std::span<const Device> devices, double budget_s,
-                    const std::function<void(size_t device, Team& team)>& job);
+                    const std::function<void(size_t device, ThreadPool& thread_pool)>& job);
 
 // Noise can make a larger size seem faster, which no curve may say.
 void add_point(Curve& curve, double bytes, double seconds);

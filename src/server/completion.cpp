@@ -27,7 +27,8 @@ std::string event(const Json& json) {
 
 }  // namespace
 
-Completion::Completion(Order order, Ledger& ledger, const Pieces& pieces, const std::string& model)
+Completion::Completion(CompletionRequest order, RequestTable& ledger, const Pieces& pieces,
+                       const std::string& model)
     : order_(std::move(order)),
       ledger_(ledger),
       pieces_(pieces),

@@ -1,16 +1,16 @@
 // One request for completions while it runs: from the tokens of its choices to OpenAI's JSON.
 #pragma once
 
-#include "server/http.h"
-#include "server/ledger.h"
-#include "server/order.h"
+#include "server/api/completion_request.h"
+#include "server/http_server.h"
+#include "server/request_table.h"
 
 namespace inspan {
 
 class Completion {
 public:
     // Submits the order, or throws an ApiError. `ledger` and `pieces` must outlive this.
-    Completion(Order order, Ledger& ledger, const Pieces& pieces, const std::string& model);
+    Completion(CompletionRequest order, RequestTable& ledger, const Pieces& pieces, const std::string& model);
     // Cancels what is still running.
     ~Completion();
     Completion(const Completion&) = delete;
@@ -49,8 +49,8 @@ private:
     Json usage() const;
     Json envelope(Json choices) const;
 
-    Order order_;
-    Ledger& ledger_;
+    CompletionRequest order_;
+    RequestTable& ledger_;
     const Pieces& pieces_;
     const bool wants_logprobs_;
     const std::vector<Token> stop_tokens_;

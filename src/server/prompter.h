@@ -1,7 +1,7 @@
 // What the server knows of a model's text: its tokenizer, its chat template and its limits.
 #pragma once
 
-#include "text/chat.h"
+#include "chat/chat.h"
 #include "text/sampler.h"
 #include "text/tokenizer.h"
 

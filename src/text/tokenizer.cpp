@@ -8,8 +8,8 @@
 #include <future>
 
 #include "base/error.h"
-#include "model/ggml_log.h"
-#include "model/gguf_vocabulary.h"
+#include "formats/ggml_log.h"
+#include "formats/gguf_vocabulary.h"
 
 namespace inspan {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/batch.h"
-#include "model/model_file.h"
+#include "formats/model_file.h"
 
 struct llama_model;
 struct llama_vocab;

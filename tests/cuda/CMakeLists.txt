@@ -1,7 +1,7 @@
 # The kernels' tests. They run on whichever driver the environment gives: a card's, or here the emulator.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(inspan-cuda-tests ${sources})
-target_link_libraries(inspan-cuda-tests PRIVATE cuda GTest::gtest)
+target_link_libraries(inspan-cuda-tests PRIVATE backend_cuda GTest::gtest)
 target_precompile_headers(inspan-cuda-tests PRIVATE <filesystem> <thread> <fmt/ranges.h> <gtest/gtest.h> <nlohmann/json.hpp>)
 
 function(add_emulated_test name filter)

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/cuda/attention_work.h"
 #include "cache_pool.h"
 #include "comparisons.h"
-#include "cuda/attention_work.h"
 #include "emulator.h"
 
 namespace inspan::cuda::test {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "model/quant.h"
+#include "formats/quant.h"
 
 namespace inspan::cuda::test {
 namespace {

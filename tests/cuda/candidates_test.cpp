@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "backend/cuda/shortlists.h"
 #include "comparisons.h"
-#include "cuda/shortlists.h"
 
 namespace inspan::cuda::test {
 namespace {

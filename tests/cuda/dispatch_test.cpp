@@ -117,8 +117,8 @@ public:
                 .updated = arrays.poisoned(grid_rows * width),
                 .rows = dispatch_.rows,
                 .width = width};
-        share_ = {dispatch_.term, next_exchange(), {}, nullptr, dispatch_.stage_rows, dispatch_.rows, width};
-        gather_ = {share_.exchange,
+        shard_ = {dispatch_.term, next_exchange(), {}, nullptr, dispatch_.stage_rows, dispatch_.rows, width};
+        gather_ = {shard_.exchange,
                    nullptr,
                    {},
                    collect_.owners,
@@ -134,7 +134,7 @@ public:
         gpu.collect_rows(collect_, grid_rows_);
         gpu.send_rows(combine_, grid_rows_);
         gpu.add_norm(sum_, grid_rows_);
-        gpu.send_rows(share_, grid_rows_);
+        gpu.send_rows(shard_, grid_rows_);
         gpu.collect_rows(gather_, grid_rows_);
     }
 
@@ -152,7 +152,7 @@ private:
     const Member& member_;
     const SplitStep& step_;
     const int grid_rows_;
-    SendRows dispatch_{}, combine_{}, share_{};
+    SendRows dispatch_{}, combine_{}, shard_{};
     CollectRows collect_{}, gather_{};
     AddNorm sum_{};
 };

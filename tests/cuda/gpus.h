@@ -1,7 +1,7 @@
 // The GPUs that tests use. They stay open, because a sanitizer takes long over each load of the kernels.
 #pragma once
 
-#include "cuda/gpu.h"
+#include "backend/cuda/gpu.h"
 
 namespace inspan::cuda::test {
 

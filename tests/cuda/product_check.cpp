@@ -5,8 +5,8 @@
 #include <map>
 #include <numeric>
 
-#include "cuda/resident.h"
-#include "model/quant.h"
+#include "backend/cuda/resident.h"
+#include "formats/quant.h"
 
 namespace inspan::cuda::test {
 namespace {

@@ -1,5 +1,5 @@
 // route and group_visits, against the CPU's routing.
-#include "exec/routing.h"
+#include "backend/routing.h"
 
 #include <gtest/gtest.h>
 

@@ -21,11 +21,12 @@ Links make_links(const StageShape& shape, const Gpu& gpu, Endpoint& endpoint) {
     ModelConfig config;
     config.width = shape.width;
     config.experts.active = shape.active_experts;
-    const Plan plan{.stages = {{.shares = std::vector<Share>(shape.members)}},
-                    .capacity = {.batch_tokens = shape.batch_rows},
-                    .wire = shape.wire,
-                    .form = shape.active_experts > 0 ? ExpertForm::split : ExpertForm::mirrored,
-                    .overlap_from = 2};
+    const Plan plan{
+        .stages = {{.shards = std::vector<Shard>(shape.members)}},
+        .capacity = {.batch_tokens = shape.batch_rows},
+        .wire = shape.wire,
+        .form = shape.active_experts > 0 ? ExpertForm::data_parallel_attention : ExpertForm::mirrored,
+        .overlap_from = 2};
     std::vector<Range> experts(shape.members);
     for (int i = 0; i < shape.members; ++i) experts[i] = {shape.experts_of(i).begin, shape.experts_of(i).end};
     return {gpu, endpoint, shape.ranks(), LinkSizes(config, plan), experts};

@@ -3,8 +3,8 @@
 
 #include <barrier>
 
+#include "backend/cuda/links.h"
 #include "comparisons.h"
-#include "cuda/links.h"
 
 namespace inspan::cuda::test {
 

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cuda/link_trial.h"
+#include "backend/cuda/link_trial.h"
 #include "emulator.h"
 #include "stage.h"
 

@@ -6,19 +6,19 @@
 #include <set>
 
 #include "base/strings.h"
+#include "chat/jinja/interpreter.h"
 #include "doctor/hardware.h"
 #include "doctor/reader.h"
 #include "doctor/report.h"
-#include "model/checkpoint.h"
-#include "model/checkpoint_tensors.h"
-#include "model/gguf_spec.h"
-#include "model/gguf_writer.h"
-#include "plan/partition.h"
-#include "planner/batch.h"
+#include "formats/checkpoint.h"
+#include "formats/checkpoint_tensors.h"
+#include "formats/gguf_spec.h"
+#include "formats/gguf_writer.h"
+#include "planner/measurement_table.h"
 #include "planner/page.h"
+#include "server/api/completion_request.h"
 #include "server/api_error.h"
-#include "server/order.h"
-#include "text/jinja/interpreter.h"
+#include "sharding/partition.h"
 #include "topology/description.h"
 
 namespace inspan::test {
@@ -326,7 +326,7 @@ Seeds plan_seeds() {
     };
     add("dense", 2, 1, ExpertForm::mirrored);
     add("mirrored", 1, 2, ExpertForm::mirrored);
-    add("split", 1, 2, ExpertForm::split);
+    add("split", 1, 2, ExpertForm::data_parallel_attention);
     return seeds;
 }
 
@@ -400,7 +400,8 @@ void read_request(std::string_view input) {
         ModelFile(write_with(scratch() / "model.gguf", import_vocabulary(reference / "qwen2", 330), 330)),
         "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}", 256);
     const Json body = parse_json(input, "the request");
-    const Order order = read_order(body.contains("messages") ? Api::chat : Api::text, body, prompter);
+    const CompletionRequest order =
+        read_order(body.contains("messages") ? Api::chat : Api::text, body, prompter);
     require(!order.requests.empty() && order.requests.size() <= 128, "there are from 1 to 128 choices");
     for (const Request& request : order.requests) {
         require(request.max_tokens > 0 && !request.prompt.empty() &&

@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "exec/routing.h"
-#include "model/ggml_log.h"
-#include "model/model_file.h"
+#include "backend/routing.h"
+#include "formats/ggml_log.h"
+#include "formats/model_file.h"
 #include "support/models.h"
 
 namespace inspan::test {

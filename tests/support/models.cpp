@@ -4,10 +4,10 @@
 
 #include "base/hash.h"
 #include "engine/replica.h"
-#include "model/model_file.h"
-#include "model/quant.h"
-#include "model/synthetic.h"
-#include "plan/partition.h"
+#include "formats/model_file.h"
+#include "formats/quant.h"
+#include "formats/synthetic.h"
+#include "sharding/partition.h"
 
 namespace inspan::test {
 

@@ -3,7 +3,7 @@
 
 #include "base/batch.h"
 #include "cli/logit_errors.h"
-#include "plan/plan.h"
+#include "sharding/plan.h"
 #include "support/process.h"
 
 namespace inspan::test {

@@ -1,0 +1,26 @@
+#include "backend/cpu/pages.h"
+
+#include <sys/mman.h>
+
+#include "base/error.h"
+#include "base/range.h"
+
+namespace inspan {
+
+Pages::Pages(Bytes bytes, Size size) : bytes_(round_up(bytes + 1, 4 * kibibyte)) {
+    void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) throw does_not_fit("the system refused {} of memory", format_bytes(bytes));
+    madvise(mapped, bytes_, size == Size::huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    data_ = static_cast<std::byte*>(mapped);
+}
+
+Pages::~Pages() {
+    munmap(data_, bytes_);
+}
+
+std::byte* Pages::take(Bytes bytes) {
+    if (taken_ + bytes > bytes_) throw failure("internal error: more memory was taken than reserved");
+    return data_ + std::exchange(taken_, taken_ + round_up(bytes, 64));
+}
+
+}  // namespace inspan

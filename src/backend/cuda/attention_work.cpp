@@ -1,0 +1,57 @@
+#include "backend/cuda/attention_work.h"
+
+#include <numeric>
+
+#include "base/range.h"
+
+namespace inspan::cuda {
+namespace {
+
+// Draft tokens are runs of their own, but can read the cache together.
+std::vector<Run> joined_runs(std::span<const Run> runs) {
+    std::vector<Run> joined;
+    for (const Run& run : runs) {
+        const bool follows = !joined.empty() && joined.back().first_cell == run.first_cell &&
+                             joined.back().position + joined.back().tokens == run.position;
+        follows ? void(joined.back().tokens += run.tokens) : joined.push_back(run);
+    }
+    return joined;
+}
+
+}  // namespace
+
+AttentionWork divide_attention(std::span<const Run> runs, int group, int tile_rows, int64_t blocks,
+                               int64_t spare_results) {
+    const std::vector<Run> joined = joined_runs(runs);
+    int64_t all_positions = 0;
+    for (const Run& run : joined)
+        all_positions += divide_up(run.tokens * group, tile_rows) * (run.position + run.tokens);
+    int64_t share = std::max<int64_t>(split_positions, divide_up(all_positions, blocks));
+    const auto splits_of = [&](const Run& run) {
+        return std::max<int64_t>((run.position + run.tokens) / share, 1);
+    };
+    const auto add_results = [&](int64_t sum, const Run& run) {
+        return sum + (splits_of(run) - 1) * run.tokens;
+    };
+    while (std::accumulate(joined.begin(), joined.end(), int64_t{0}, add_results) > spare_results)
+        share += share / 8;
+    AttentionWork work;
+    for (const Run& run : joined) {
+        const int splits = static_cast<int>(splits_of(run));
+        const int first = static_cast<int>(work.places.size()) * group;
+        const int queries = static_cast<int>(run.tokens) * group;
+        // The last tile comes first, since it has the most positions to attend to.
+        for (int done = (queries - 1) / tile_rows * tile_rows; done >= 0; done -= tile_rows) {
+            for (int split = 0; split < splits; ++split)
+                work.tiles.push_back({first + done, std::min(tile_rows, queries - done), split});
+        }
+        for (int64_t i = 0; i < run.tokens; ++i, work.results += splits) {
+            work.places.push_back({static_cast<int>(run.position + i),
+                                   static_cast<int>(run.first_cell / cache_page_cells), work.results,
+                                   splits});
+        }
+    }
+    return work;
+}
+
+}  // namespace inspan::cuda

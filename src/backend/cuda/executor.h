@@ -1,0 +1,18 @@
+// Runs a program on an NVIDIA GPU with our own kernels.
+#pragma once
+
+#include "backend/cuda/links.h"
+#include "backend/executor.h"
+
+namespace inspan::cuda {
+
+// Why the kernels cannot take this model, or "".
+std::string obstacle(const ModelConfig& config);
+
+// Loads the weights, allocates all that steps will need, and captures the small ones. `gpu` and `links` must
+// outlive it. With no links, sums and transfers are the caller's to make through the host. `member` is the
+// rank's place in its stage.
+std::unique_ptr<Executor> make_executor(const Assignment& assignment, const Gpu& gpu, Links* links,
+                                        int member);
+
+}  // namespace inspan::cuda

@@ -1,0 +1,78 @@
+// Backends recognise the usual order of these nodes, and run them as a few fused kernels.
+#include "backend/ggml/expert_nodes.h"
+
+#include <cmath>
+
+namespace inspan {
+namespace {
+
+// [row][choice]: the value of each row of `values` at each of its `indices`.
+ggml_tensor* pick(ggml_context* context, ggml_tensor* values, ggml_tensor* indices) {
+    ggml_tensor* singles = ggml_reshape_3d(context, values, 1, values->ne[0], values->ne[1]);
+    return ggml_reshape_2d(context, ggml_get_rows(context, singles, indices), indices->ne[0], indices->ne[1]);
+}
+
+ggml_tensor* without_worst_groups(ggml_context* context, const ExpertConfig& experts, ggml_tensor* merits) {
+    const int64_t size = experts.count / experts.groups;
+    const int64_t tokens = merits->ne[1];
+    ggml_tensor* rows = ggml_reshape_2d(context, merits, size, experts.groups * tokens);
+    ggml_tensor* judges = pick(context, rows, ggml_argsort_top_k(context, rows, experts.group_judges()));
+    ggml_tensor* group_merits =
+        ggml_reshape_2d(context, ggml_sum_rows(context, judges), experts.groups, tokens);
+    ggml_tensor* best = ggml_argsort_top_k(context, group_merits, experts.active_groups);
+    ggml_tensor* groups = ggml_reshape_3d(context, merits, size, experts.groups, tokens);
+    ggml_tensor* kept = ggml_set_rows(context, ggml_fill(context, groups, -INFINITY),
+                                      ggml_get_rows(context, groups, best), best);
+    return ggml_reshape_2d(context, kept, experts.count, tokens);
+}
+
+}  // namespace
+
+RouteNodes route_nodes(ggml_context* context, const ExpertConfig& experts, ggml_tensor* logits,
+                       ggml_tensor* bias) {
+    ggml_tensor* scores = experts.sigmoid ? ggml_sigmoid(context, logits) : ggml_soft_max(context, logits);
+    ggml_tensor* merits = bias != nullptr ? ggml_add(context, scores, bias) : scores;
+    if (experts.is_grouped()) merits = without_worst_groups(context, experts, merits);
+    ggml_tensor* chosen = ggml_argsort_top_k(context, merits, experts.active);
+    ggml_tensor* weights = pick(context, scores, chosen);
+    if (experts.normalized)
+        weights = ggml_div(context, weights,
+                           ggml_clamp(context, ggml_sum_rows(context, weights), 1e-20F, INFINITY));
+    weights = ggml_reshape_3d(context, weights, 1, experts.active, logits->ne[1]);
+    if (experts.scale != 1) weights = ggml_scale(context, weights, experts.scale);
+    return {chosen, ggml_reshape_2d(context, weights, experts.active, logits->ne[1])};
+}
+
+ggml_tensor* join_routes(ggml_context* context, const RouteNodes& routes) {
+    return ggml_concat(context, ggml_cast(context, routes.experts, GGML_TYPE_F32), routes.weights, 0);
+}
+
+ggml_tensor* expert_results(ggml_context* context, const RankProgram& program, const GpuMemory& memory,
+                            const Op& op, ggml_tensor* input, ggml_tensor* chosen) {
+    ggml_tensor* rows = ggml_reshape_3d(context, input, input->ne[0], 1, input->ne[1]);
+    ggml_tensor* gate = ggml_mul_mat_id(context, memory.weights[op.index], rows, chosen);
+    ggml_tensor* up = ggml_mul_mat_id(context, memory.weights[op.index + 1], rows, chosen);
+    ggml_tensor* down = memory.weights[op.index + 2];
+    ggml_tensor* gated = ggml_swiglu_split(context, gate, up);
+    if (const int64_t zeros = down->ne[0] - gated->ne[0]; zeros > 0) {
+        const int64_t leading = program.leading_zeros(op);
+        gated = ggml_pad_ext(context, gated, leading, zeros - leading, 0, 0, 0, 0, 0, 0);
+    }
+    return ggml_mul_mat_id(context, down, gated, chosen);
+}
+
+ggml_tensor* mix_results(ggml_context* context, ggml_tensor* results, ggml_tensor* weights) {
+    const int64_t width = results->ne[0];
+    const int64_t tokens = results->ne[2];
+    ggml_tensor* weighted =
+        ggml_mul(context, results, ggml_reshape_3d(context, weights, 1, results->ne[1], tokens));
+    if (results->ne[1] == 1) return ggml_reshape_2d(context, weighted, width, tokens);
+    const auto choice = [&](int64_t index) {
+        return ggml_view_2d(context, weighted, width, tokens, weighted->nb[2], index * weighted->nb[1]);
+    };
+    ggml_tensor* sum = choice(0);
+    for (int64_t i = 1; i < results->ne[1]; ++i) sum = ggml_add(context, sum, choice(i));
+    return sum;
+}
+
+}  // namespace inspan

@@ -1,0 +1,50 @@
+// Runs the experts of a GPU that holds only some of them.
+//
+// ggml's product by experts wants each row to name different experts, all on the device, and cannot skip
+// a row. So the host lists the visits to this rank's experts, and a small graph is made for just those.
+#pragma once
+
+#include "backend/ggml/memory.h"
+#include "backend/routing.h"
+
+namespace inspan {
+
+class HeldExperts {
+public:
+    // Checks that the largest step fits, and that the device can run all of it.
+    HeldExperts(const RankProgram& program, const GpuMemory& memory, ggml_backend_t backend, int64_t width);
+
+    // Where an operand of Rows::received lives.
+    ggml_tensor* home(const Operand& operand) const {
+        return operand.value == Value::partial ? results_ : received_;
+    }
+
+    // Does an Op::Kind::experts, for as many tokens as `routes` has. The device must have finished the last.
+    void run(const Op& op, std::span<const float> routes, ggml_tensor* input, ggml_tensor* output);
+
+private:
+    // A token has `slots` places for its results: as many as the token with the most visits needs.
+    struct Sizes {
+        int64_t tokens, visits, slots;
+    };
+
+    Sizes upload_lists(std::span<const float> routes);
+    ggml_cgraph* build(const Op& op, Sizes sizes, ggml_tensor* input, ggml_tensor* output);
+
+    const RankProgram& program_;
+    const GpuMemory& memory_;
+    ggml_backend_t backend_;
+    const int64_t most_visits_;
+    TensorBuffer storage_;
+    ggml_tensor* received_;
+    ggml_tensor* results_;
+    ggml_tensor* visit_tokens_;
+    ggml_tensor* visit_experts_;
+    ggml_tensor* slot_visits_;
+    ggml_tensor* slot_weights_;       // 0 for an empty slot
+    ggml_backend_buffer_ptr pinned_;  // those four lists
+    ggml_context_ptr context_;
+    ggml_gallocr_ptr allocator_;
+};
+
+}  // namespace inspan

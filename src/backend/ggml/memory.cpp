@@ -1,0 +1,163 @@
+#include "backend/ggml/memory.h"
+
+#include <set>
+
+#include "backend/slices.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "formats/ggml_log.h"
+#include "formats/quant.h"
+
+namespace inspan {
+namespace {
+
+// A type that the device cannot multiply by is converted to the first of these that it can.
+ggml_type usable_type(ggml_backend_t backend, const Slice& slice, bool by_experts) {
+    const TensorBuffer scratch(12);
+    for (const ggml_type type : {slice.type, GGML_TYPE_Q8_0, GGML_TYPE_F16}) {
+        if (slice.inputs() % ggml_blck_size(type) != 0) continue;
+        ggml_context* context = scratch.context.get();
+        ggml_tensor* weight = ggml_new_tensor_2d(context, type, slice.inputs(), slice.outputs());
+        ggml_tensor* input = ggml_new_tensor_2d(context, GGML_TYPE_F32, slice.inputs(), 1);
+        ggml_tensor* product = by_experts ? ggml_mul_mat_id(context, weight, input,
+                                                            ggml_new_tensor_1d(context, GGML_TYPE_I32, 1))
+                                          : ggml_mul_mat(context, weight, input);
+        if (ggml_backend_supports_op(backend, product)) return type;
+    }
+    throw bad_input("{} cannot multiply by {} weights, nor by Q8_0 or F16 ones; use another device",
+                    ggml_backend_name(backend), upper(ggml_type_name(slice.type)));
+}
+
+void load(const Assignment& assignment, const Slice& slice, ggml_tensor* target) {
+    const TensorSpec& tensor = assignment.model.spec().tensors[slice.tensor];
+    if (tensor.is_vector()) {
+        ggml_backend_tensor_set(target, read_vector(assignment, slice).data(), 0, slice.bytes);
+        return;
+    }
+    read_matrices(assignment, slice, [&](int64_t matrix, Range rows, const std::byte* data) {
+        std::vector<std::byte> converted;
+        if (target->type != slice.type) {
+            std::vector<float> values(rows.size() * slice.inputs());
+            decode_rows(slice.type, data, values);
+            converted.resize(rows.size() * target->nb[1]);
+            encode_rows(target->type, values, slice.inputs(), converted.data());
+            data = converted.data();
+        }
+        ggml_backend_tensor_set(target, data, matrix * target->nb[2] + rows.begin * target->nb[1],
+                                rows.size() * target->nb[1]);
+    });
+}
+
+}  // namespace
+
+TensorBuffer::TensorBuffer(size_t most_tensors)
+    : context(ggml_init({most_tensors * ggml_tensor_overhead(), nullptr, true})) {}
+
+void TensorBuffer::allocate(ggml_backend_t backend, std::string_view what) {
+    buffer.reset(ggml_backend_alloc_ctx_tensors(context.get(), backend));
+    if (buffer) return;
+    const size_t size = ggml_backend_alloc_ctx_tensors_from_buft_size(
+        context.get(), ggml_backend_get_default_buffer_type(backend));
+    throw does_not_fit(
+        "{} could not allocate {} for {}; close other programs that use it, or lower --memory or --context",
+        ggml_backend_name(backend), format_bytes(Bytes(size)), what);
+}
+
+ggml_backend_buffer_ptr allocate_pinned(ggml_backend_t backend, Bytes bytes) {
+    ggml_backend_buffer_type_t pinned = ggml_backend_dev_host_buffer_type(ggml_backend_get_device(backend));
+    ggml_backend_buffer_ptr buffer(
+        ggml_backend_buft_alloc_buffer(pinned != nullptr ? pinned : ggml_backend_cpu_buffer_type(), bytes));
+    if (!buffer) throw does_not_fit("could not allocate {} of host memory", format_bytes(bytes));
+    return buffer;
+}
+
+ggml_context_ptr graph_context(size_t most_tensors) {
+    return ggml_context_ptr(
+        ggml_init({most_tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(most_tensors, false),
+                   nullptr, true}));
+}
+
+void check_nodes(ggml_backend_t backend, ggml_cgraph* graph) {
+    // CUDA sorts the rows of a product by experts in 48 KiB of shared memory, and aborts if they do not fit.
+    constexpr int64_t most_expert_rows = 12288;
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        const ggml_tensor* node = ggml_graph_node(graph, i);
+        if (node->op == GGML_OP_MUL_MAT_ID && node->ne[2] > most_expert_rows) {
+            throw bad_input(
+                "a step could give the experts of {} {} rows, and the most is {}; lower --batch-tokens",
+                ggml_backend_name(backend), node->ne[2], most_expert_rows);
+        }
+        if (ggml_backend_supports_op(backend, node)) continue;
+        throw bad_input(
+            "{} cannot run the operation {} on {} values that this model needs; use another device or cache "
+            "type",
+            ggml_backend_name(backend), ggml_op_desc(node), ggml_type_name(node->src[0]->type));
+    }
+}
+
+void compute(ggml_backend_t backend, ggml_cgraph* graph) {
+    if (ggml_graph_n_nodes(graph) > 0 &&
+        ggml_backend_graph_compute_async(backend, graph) != GGML_STATUS_SUCCESS)
+        throw failure("{} failed to compute: {}", ggml_backend_name(backend), take_ggml_error());
+}
+
+GpuMemory::GpuMemory(const Assignment& assignment, ggml_backend_t backend)
+    : storage(assignment.program.slices.size() + 2 * assignment.program.cache_layers + 1) {
+    const RankProgram& program = assignment.program;
+    const ModelSpec& spec = assignment.model.spec();
+    ggml_context* context = storage.context.get();
+    std::set<ggml_type> converted;
+    for (const Slice& slice : program.slices) {
+        const TensorSpec& tensor = spec.tensors[slice.tensor];
+        const ggml_type type =
+            tensor.is_vector() ? GGML_TYPE_F32 : usable_type(backend, slice, tensor.experts > 0);
+        if (type != slice.type && converted.insert(slice.type).second) {
+            note("{} has no kernel for {}, so those weights are held as {}, which takes more memory",
+                 ggml_backend_name(backend), upper(ggml_type_name(slice.type)), upper(ggml_type_name(type)));
+        }
+        weights.push_back(
+            ggml_set_name(ggml_new_tensor_3d(context, type, slice.inputs(), slice.outputs(), slice.matrices),
+                          tensor.name.c_str()));
+    }
+    for (int64_t layer = 0; layer < program.cache_layers; ++layer) {
+        for (auto* planes : {&keys, &values}) {
+            if (planes == &values && program.cache_planes == 1) continue;
+            planes->push_back(ggml_new_tensor_2d(context, program.capacity.cache_type,
+                                                 program.kv_heads * program.head_size, program.cache_cells));
+        }
+    }
+    const std::vector<float> divisors = rotation_of(spec.config).divisors;
+    rope_divisors = ggml_new_tensor_1d(context, GGML_TYPE_F32, std::ssize(divisors));
+
+    storage.allocate(backend, "its weights and KV cache");
+    // Attention reads cells that were never written, and relies on the mask, which cannot hide a NaN.
+    ggml_backend_buffer_clear(storage.buffer.get(), 0);
+    ggml_backend_tensor_set(rope_divisors, divisors.data(), 0, ggml_nbytes(rope_divisors));
+    for (size_t i = 0; i < weights.size(); ++i) load(assignment, program.slices[i], weights[i]);
+}
+
+// Pages start at offsets that every backend's alignment divides, and a copy of one type needs no kernel
+// for that type.
+void GpuMemory::copy_cells(ggml_backend_t backend, const CellCopy& copy) const {
+    const size_t most_nodes = 4 * (keys.size() + values.size());
+    const ggml_context_ptr context = graph_context(most_nodes);
+    ggml_cgraph* graph = ggml_new_graph_custom(context.get(), most_nodes, false);
+    for (const auto* planes : {&keys, &values}) {
+        for (ggml_tensor* pool : *planes) {
+            const auto cells_at = [&](int64_t first) {
+                ggml_tensor* view = ggml_view_2d(context.get(), pool, pool->ne[0], copy.cells, pool->nb[1],
+                                                 first * pool->nb[1]);
+                ggml_backend_view_init(view);
+                return view;
+            };
+            ggml_tensor* node = ggml_cpy(context.get(), cells_at(copy.from), cells_at(copy.to));
+            ggml_backend_view_init(node);
+            ggml_build_forward_expand(graph, node);
+        }
+    }
+    compute(backend, graph);
+    ggml_backend_synchronize(backend);
+}
+
+}  // namespace inspan

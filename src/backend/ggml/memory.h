@@ -1,0 +1,46 @@
+// What stays on a GPU for the life of a rank: its weights and its KV pool.
+#pragma once
+
+#include <ggml-cpp.h>
+
+#include <string_view>
+#include <vector>
+
+#include "backend/executor.h"
+
+namespace inspan {
+
+// Tensors that are declared in `context` and then allocated together.
+struct TensorBuffer {
+    explicit TensorBuffer(size_t most_tensors);
+    // Throws does_not_fit, naming `what`.
+    void allocate(ggml_backend_t backend, std::string_view what);
+
+    ggml_context_ptr context;
+    ggml_backend_buffer_ptr buffer;
+};
+
+// Host memory that the device can copy to and from directly, where the backend has such a thing.
+ggml_backend_buffer_ptr allocate_pinned(ggml_backend_t backend, Bytes bytes);
+
+// With room for one graph of that many tensors.
+ggml_context_ptr graph_context(size_t most_tensors);
+
+// Throws if the device cannot run one of the graph's nodes.
+void check_nodes(ggml_backend_t backend, ggml_cgraph* graph);
+
+// Starts the graph, and does not wait for it.
+void compute(ggml_backend_t backend, ggml_cgraph* graph);
+
+struct GpuMemory {
+    GpuMemory(const Assignment& assignment, ggml_backend_t backend);
+
+    void copy_cells(ggml_backend_t backend, const CellCopy& copy) const;
+
+    TensorBuffer storage;
+    std::vector<ggml_tensor*> weights;       // one for each slice
+    std::vector<ggml_tensor*> keys, values;  // for each layer, [cell][KV head][dimension]; latent: only keys
+    ggml_tensor* rope_divisors;
+};
+
+}  // namespace inspan

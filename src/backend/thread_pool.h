@@ -1,0 +1,60 @@
+// The threads of one CPU device. The calling thread is one of them.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "base/range.h"
+#include "base/waiting.h"
+
+namespace inspan {
+
+// Keeps the calling thread, and the threads that it starts, on these processors, if there are any.
+void bind_thread(std::span<const int> processors);
+
+class ThreadPool {
+public:
+    // Fewer values than this are not worth waking another thread for.
+    static constexpr int64_t least_values = 16384;
+
+    // Each thread, the calling one too, keeps to its own part of `processors` if there are enough. The kernel
+    // would leave two that yield to each other on one core. Otherwise helpers inherit the caller's affinity.
+    explicit ThreadPool(int threads, std::span<const int> processors = {});
+    ~ThreadPool();
+    ThreadPool(const ThreadPool&) = delete;
+    ThreadPool& operator=(const ThreadPool&) = delete;
+
+    int size() const { return static_cast<int>(portions_.size()); }
+
+    // Calls `work` on parts of [0, count), below 2^31, and returns when all are done. Parts hold at least
+    // `least` items, so that small jobs stay on this thread.
+    void share(int64_t count, int64_t least, const std::function<void(Range)>& work);
+
+private:
+    struct alignas(8) Items {
+        int32_t begin;
+        int32_t end;
+
+        int32_t size() const { return end - begin; }
+    };
+    // Each has a cache line to itself.
+    struct alignas(64) Portion {
+        std::atomic<Items> left;
+    };
+
+    void help(int thread);
+    void work_through(int thread);
+    bool take_over(int thread);
+
+    const std::function<void(Range)>* work_ = nullptr;  // null tells the helpers to end
+    int32_t least_ = 0;
+    std::vector<Portion> portions_;
+    Signal started_;
+    Signal finished_;
+    std::vector<std::jthread> helpers_;
+};
+
+}  // namespace inspan

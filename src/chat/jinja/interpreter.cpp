@@ -1,0 +1,210 @@
+#include "chat/jinja/interpreter.h"
+
+#include <map>
+#include <span>
+
+#include "chat/jinja/builtins.h"
+
+namespace inspan::jinja {
+namespace {
+
+using Kind = Node::Kind;
+
+struct Scope {
+    const Scope* outer = nullptr;
+    std::map<std::string, Value, std::less<>> variables;
+
+    Value find(std::string_view name) const {
+        if (const auto found = variables.find(name); found != variables.end()) return found->second;
+        if (outer != nullptr) return outer->find(name);
+        // Templates ask whether a function is defined before they call it.
+        return is_function(name) ? Value(Macro{nullptr}) : Value();
+    }
+};
+
+enum class Flow { onward, next_item, leave_loop };
+
+Dict loop_variable(const List& items, int64_t index) {
+    const int64_t size = std::ssize(items);
+    return {{"index0", index},
+            {"index", index + 1},
+            {"revindex0", size - index - 1},
+            {"revindex", size - index},
+            {"first", index == 0},
+            {"last", index + 1 == size},
+            {"length", size},
+            {"previtem", index > 0 ? items[index - 1] : Value()},
+            {"nextitem", index + 1 < size ? items[index + 1] : Value()}};
+}
+
+class Interpreter {
+public:
+    std::string run(const Node& root, const Dict& variables) {
+        for (const auto& [name, value] : variables) globals_.variables[name.text()] = value;
+        try {
+            return capture(root, globals_);
+        } catch (const Error& error) {
+            throw bad_input("line {}: {}", line_, error.what());
+        }
+    }
+
+private:
+    // Counts recursion, which only macros can make endless.
+    struct Visit {
+        Visit(Interpreter& interpreter, const Node& node) : depth(interpreter.depth_) {
+            if (node.line > 0) interpreter.line_ = node.line;
+            if (++depth > 3 * max_syntax_depth) throw bad_input("macros call each other too deeply");
+            Budget::check_time();
+        }
+        ~Visit() { --depth; }
+        int& depth;
+    };
+
+    std::string capture(const Node& body, Scope& scope) {
+        std::string text;
+        execute(body, scope, text);
+        return text;
+    }
+
+    Flow execute(const Node& node, Scope& scope, std::string& text) {
+        const Visit visit(*this, node);
+        switch (node.kind) {
+            case Kind::sequence:
+                for (const Node& child : node.children) {
+                    if (const Flow flow = execute(child, scope, text); flow != Flow::onward) return flow;
+                }
+                break;
+            case Kind::conditional:
+                return execute(node.children[evaluate(node.children[0], scope).truthy() ? 1 : 2], scope,
+                               text);
+            case Kind::jump: return node.name == "break" ? Flow::leave_loop : Flow::next_item;
+            case Kind::loop: loop(node, scope, text); break;
+            case Kind::assignment: assign(node.children[0], evaluate(node.children[1], scope), scope); break;
+            case Kind::macro: scope.variables[node.name] = Macro{&node}; break;
+            default: {
+                const std::string output = evaluate(node.children[0], scope).str();
+                // Each macro that is under way holds a text of its own.
+                Budget::hold(std::ssize(output));
+                append(text, output);
+            }
+        }
+        return Flow::onward;
+    }
+
+    void assign(const Node& target, const Value& value, Scope& scope) {
+        if (target.kind == Kind::variable) {
+            scope.variables[target.name] = value;
+        } else if (target.kind == Kind::list) {
+            const List parts = value.items();
+            if (parts.size() != target.children.size())
+                throw bad_input("cannot unpack {} values into {}", parts.size(), target.children.size());
+            for (size_t i = 0; i < parts.size(); ++i) assign(target.children[i], parts[i], scope);
+        } else {
+            const Value object = target.kind == Kind::item ? evaluate(target.children[0], scope) : Value();
+            if (object.as<Namespace>() == nullptr || value.as<Namespace>() != nullptr ||
+                target.children[1].kind != Kind::constant) {
+                throw bad_input("only names, and the fields of a namespace, can be set");
+            }
+            set_entry(*object.as<Namespace>()->fields, target.children[1].constant, value);
+        }
+    }
+
+    List loop_items(const Node& loop, const Scope& scope) {
+        const Value all = evaluate(loop.children[1], scope).items();
+        List items;
+        for (const Value& item : *all.as<List>()) {
+            Scope trial{&scope};
+            assign(loop.children[0], item, trial);
+            if (evaluate(loop.children[2], trial).truthy()) items.push_back(item);
+        }
+        return items;
+    }
+
+    // What a pass sets is gone by the next one.
+    void loop(const Node& node, Scope& scope, std::string& text) {
+        const Value chosen = loop_items(node, scope);
+        const List& items = *chosen.as<List>();
+        for (int64_t i = 0; i < std::ssize(items); ++i) {
+            Scope pass{&scope, {{"loop", loop_variable(items, i)}}};
+            assign(node.children[0], items[i], pass);
+            if (execute(node.children[3], pass, text) == Flow::leave_loop) break;
+        }
+        if (items.empty()) execute(node.children[4], scope, text);
+    }
+
+    Arguments arguments(std::span<const Node> nodes, const Scope& scope) {
+        Arguments result;
+        for (const Node& node : nodes) {
+            if (node.kind == Kind::keyword) {
+                result.named.emplace_back(node.name, evaluate(node.children[0], scope));
+            } else {
+                result.positional.push_back(evaluate(node, scope));
+            }
+        }
+        return result;
+    }
+
+    Value call(const Node& node, const Scope& scope) {
+        const Arguments given = arguments(node.children, scope);
+        const Value callee = scope.find(node.name);
+        const Node* macro = callee.as<Macro>() != nullptr ? callee.as<Macro>()->definition : nullptr;
+        if (macro == nullptr) return apply_function(node.name, given);
+        Scope inner{&globals_};
+        for (size_t i = 1; i < macro->children.size(); ++i) {
+            const Node& parameter = macro->children[i];
+            const Value value = given.get(i - 1, parameter.name.c_str());
+            inner.variables[parameter.name] = !value.is_defined() && parameter.kind == Kind::keyword
+                                                  ? evaluate(parameter.children[0], inner)
+                                                  : value;
+        }
+        return capture(macro->children[0], inner);
+    }
+
+    Value evaluate(const Node& node, const Scope& scope) {
+        const Visit visit(*this, node);
+        const auto child = [&](size_t index) { return evaluate(node.children[index], scope); };
+        const auto rest = [&] { return arguments(std::span(node.children).subspan(1), scope); };
+        switch (node.kind) {
+            case Kind::variable: return scope.find(node.name);
+            case Kind::list: return arguments(node.children, scope).positional;
+            case Kind::item: return child(0).at(child(1));
+            case Kind::slice: return apply_slice(child(0), child(1), child(2), child(3));
+            case Kind::call: return call(node, scope);
+            case Kind::method: return apply_method(node.name, child(0), rest());
+            case Kind::filter: return apply_filter(node.name, child(0), rest());
+            case Kind::test: return apply_test(node.name, child(0), rest());
+            case Kind::negation: return !child(0).truthy();
+            case Kind::conditional: return child(child(0).truthy() ? 1 : 2);
+            case Kind::binary: {
+                Value left = child(0);
+                if (node.name == "and" || node.name == "or")
+                    return left.truthy() == (node.name == "or") ? left : child(1);
+                return apply_operator(node.name, left, child(1));
+            }
+            case Kind::dict: {
+                Dict entries;
+                for (size_t i = 0; i < node.children.size(); i += 2)
+                    set_entry(entries, child(i), child(i + 1));
+                return entries;
+            }
+            case Kind::sequence: {
+                Scope inner{&scope};
+                return capture(node, inner);
+            }
+            default: return node.constant;
+        }
+    }
+
+    Scope globals_;
+    int depth_ = 0;
+    int line_ = 1;
+};
+
+}  // namespace
+
+std::string render(const Node& root, const Dict& variables, double seconds) {
+    const Budget budget(seconds);
+    return Interpreter().run(root, variables);
+}
+
+}  // namespace inspan::jinja

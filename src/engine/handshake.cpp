@@ -1,0 +1,50 @@
+#include "engine/handshake.h"
+
+#include <future>
+
+#include "base/error.h"
+#include "engine/weight_transfer.h"
+
+namespace inspan {
+
+void compare_with_all(Network& network, const std::vector<std::string>& names, const std::string& own) {
+    const auto bytes = std::as_bytes(std::span(own));
+    for (int host = 0; host < network.hosts(); ++host) {
+        if (host != network.host()) network.send(host, Channel::meeting, {bytes.begin(), bytes.end()});
+    }
+    for (int host = 0; host < network.hosts(); ++host) {
+        if (host == network.host()) continue;
+        const Message message = network.receive(host, Channel::meeting);
+        const std::string_view theirs(reinterpret_cast<const char*>(message.data()), message.size());
+        if (theirs != own) throw failure("it has {}, and {} has {}", own, names.at(host), theirs);
+    }
+}
+
+ModelFile open_assigned(const Assigned& assigned, const Json& manifest) {
+    if (manifest.is_null() && !std::filesystem::exists(assigned.model_path))
+        throw failure("{} is not there. The first host needs the model; run inspan on that host",
+                      assigned.model_path);
+    ModelFile model = manifest.is_null() ? ModelFile(assigned.model_path) : ModelFile::from_pieces(manifest);
+    if (model.fingerprint() != assigned.fingerprint)
+        throw failure("{} is not the model that was planned for: it has changed, or differs between hosts",
+                      assigned.model_path);
+    return model;
+}
+
+Json take_part(Network& network, const Supply& supply, Heartbeat& heartbeat) {
+    if (network.host() > 0) return receive_pieces(network, heartbeat);
+    const ModelFile model = open_assigned(supply.assigned, nullptr);
+    const Plan plan = plan_from_json(Fields(supply.assigned.plan, "the plan"));
+    std::vector<std::future<Bytes>> sending;
+    for (int host = 1; host < network.hosts(); ++host) {
+        sending.push_back(std::async(std::launch::async, [&, host] {
+            return send_pieces(network, host, model, pieces_for(model.spec(), plan, supply.ranks.at(host)),
+                               heartbeat);
+        }));
+    }
+    Bytes sent = 0;
+    for (std::future<Bytes>& each : sending) sent += each.get();
+    return sent;
+}
+
+}  // namespace inspan

@@ -1,0 +1,77 @@
+#include "formats/checkpoint.h"
+
+#include <cmath>
+#include <set>
+
+#include "base/cache.h"
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/saved_text.h"
+#include "base/strings.h"
+#include "formats/checkpoint_tensors.h"
+#include "formats/gguf_writer.h"
+
+namespace inspan {
+namespace {
+
+// Changes when any file of the checkpoint does.
+std::string fingerprint(const Path& folder) {
+    std::set<std::string> lines{std::filesystem::canonical(folder).string()};
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+        const Path extension = entry.path().extension();
+        if (!entry.is_regular_file() ||
+            (extension != ".json" && extension != ".safetensors" && extension != ".jinja"))
+            continue;
+        lines.insert(fmt::format("{} {} {}", entry.path().filename().string(), entry.file_size(),
+                                 entry.last_write_time().time_since_epoch().count()));
+    }
+    return short_hash(fmt::format("{}", fmt::join(lines, "\n")));
+}
+
+void convert(const Path& folder, const std::string& name, const std::optional<Quant>& quant,
+             const Path& target) {
+    const Json json = read_config_json(folder / "config.json");
+    const Fields config(json, (folder / "config.json").string());
+    ModelSpec spec = describe(config_from_json(config, name));
+    const CheckpointTensors checkpoint(folder, config, spec);
+    for (TensorSpec& tensor : spec.tensors) tensor.type = checkpoint.nearest_type(tensor);
+    if (quant) assign_types(spec, *quant);
+    const Vocabulary vocabulary = import_vocabulary(folder, spec.config.vocabulary);
+    note("importing {} as {} ({}) into {}", name, describe_types(spec), format_bytes(spec.bytes()),
+         target.parent_path().string());
+    write_gguf(target, spec, vocabulary, [&](TensorId id, Range rows, std::byte* encoded) {
+        const TensorSpec& tensor = spec.tensors[id];
+        const std::vector<float> values = checkpoint.read(tensor, rows);
+        if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+            throw bad_input("{}: the tensor {} holds NaN or infinity", folder.string(),
+                            checkpoint.name_of(tensor, rows.begin / tensor.rows));
+        }
+        encode_rows(tensor.type, values, tensor.columns, encoded);
+    });
+}
+
+}  // namespace
+
+Json read_config_json(const Path& path) {
+    return parse_json(unpasted(read_text(File::open(path).path(), most_config_bytes)), path.string());
+}
+
+Path import_checkpoint(const Path& folder, const std::string& name, const std::optional<Quant>& quant) {
+    if (!std::filesystem::exists(folder / "config.json")) {
+        throw bad_input("{} has no config.json, so it is not a checkpoint; for GGUF, name the file itself",
+                        folder.string());
+    }
+    if (quant && ggml_quantize_requires_imatrix(quant->type)) {
+        throw bad_input(
+            "{} needs an importance matrix, which inspan does not make; use a published GGUF file",
+            quant->name);
+    }
+    Path target =
+        cache_folder("imported") / fmt::format("{:.80}-{}-{}.gguf", name_key(name),
+                                               quant ? quant->name : "original", fingerprint(folder));
+    make_once(target, [&] { convert(folder, name, quant, target); });
+    return target;
+}
+
+}  // namespace inspan

@@ -1,0 +1,152 @@
+#include "formats/model_file.h"
+
+#include <cstring>
+
+#include "base/cache.h"
+#include "base/error.h"
+#include "base/hash.h"
+#include "formats/gguf_spec.h"
+#include "formats/quant.h"
+
+namespace inspan {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredTensor, type, shape, offset, size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GgufHeader, origin, metadata, tensors)
+
+namespace {
+
+// Reads `rows` rows of `stride` bytes from `start` on, and keeps a span of each.
+void read_rows(const File& file, Bytes start, int64_t rows, Bytes stride, Range kept,
+               std::byte* destination) {
+    if (kept.size() == stride) return file.read(start, {destination, static_cast<size_t>(rows * stride)});
+    // One large read and a copy beat a system call for each row.
+    std::vector<std::byte> whole(rows * stride);
+    file.read(start, whole);
+    for (int64_t row = 0; row < rows; ++row)
+        std::memcpy(destination + row * kept.size(), &whole[row * stride + kept.begin], kept.size());
+}
+
+Range bytes_of(ggml_type type, Range columns) {
+    return {static_cast<Bytes>(ggml_row_size(type, columns.begin)),
+            static_cast<Bytes>(ggml_row_size(type, columns.end))};
+}
+
+}  // namespace
+
+Path piece_path(const std::string& digest) {
+    static const Path folder = cache_folder("pieces");
+    return folder / digest.substr(0, 2) / digest;
+}
+
+ModelFile ModelFile::from_pieces(const Json& manifest) {
+    ModelFile model;
+    model.headers_ = manifest.at("headers");
+    model.spec_ = spec_from_gguf(model.headers_);
+    manifest.at("rope_divisors").get_to(model.spec_.config.rope.divisors);
+    model.pieces_.resize(model.spec_.tensors.size());
+    for (const Json& entry : manifest.at("pieces"))
+        model.pieces_.at(entry[0]).push_back(
+            {entry[0], {entry[1], entry[2]}, {entry[3], entry[4]}, entry[5]});
+    return model;
+}
+
+Json ModelFile::manifest(const std::vector<Piece>& pieces) const {
+    Json entries = Json::array();
+    for (const auto& [tensor, rows, columns, digest] : pieces)
+        entries.push_back({tensor, rows.begin, rows.end, columns.begin, columns.end, digest});
+    return {
+        {"headers", headers_}, {"rope_divisors", spec_.config.rope.divisors}, {"pieces", std::move(entries)}};
+}
+
+std::string ModelFile::fingerprint() const {
+    Json parts = headers_;
+    for (Json& part : parts) part.erase("origin");
+    return short_hash(dump_json(parts));
+}
+
+ModelFile::ModelFile(const Path& path) {
+    const std::vector<std::string> names = gguf_part_names(path.string());
+    for (const std::string& name : names) {
+        if (names.size() > 1 && !std::filesystem::exists(name)) {
+            throw bad_input("{} is missing: the model has {} parts, which must all be in one folder", name,
+                            names.size());
+        }
+        files_.push_back(File::open(name));
+        headers_.push_back(read_gguf_header(files_.back()));
+    }
+    spec_ = spec_from_gguf(headers_);
+    for (const TensorSpec& tensor : spec_.tensors) locations_.push_back(locate(tensor.name));
+    if (const Location found = locate(rope_divisors_name); found.file != nullptr) {
+        std::vector<std::byte> bytes(found.stored.size);
+        found.file->read(found.stored.offset, bytes);
+        spec_.config.rope.divisors.resize(found.stored.shape[0]);
+        decode_rows(found.stored.type, bytes.data(), spec_.config.rope.divisors);
+        validate(spec_.config, names.front());
+    }
+}
+
+ModelFile ModelFile::in_memory(ModelSpec spec, std::vector<std::vector<std::byte>> tensors) {
+    ModelFile model;
+    model.spec_ = std::move(spec);
+    model.in_memory_ = std::move(tensors);
+    return model;
+}
+
+ModelFile::Location ModelFile::locate(const std::string& name) const {
+    for (size_t i = 0; i < headers_.size(); ++i) {
+        const auto found = headers_[i].tensors.find(name);
+        if (found != headers_[i].tensors.end()) return {&files_[i], found->second};
+    }
+    return {};
+}
+
+void ModelFile::read(TensorId tensor, Range rows, Range columns, std::byte* destination) const {
+    if (!in_memory_.empty()) {
+        const TensorSpec& spec = spec_.tensors[tensor];
+        const Range kept = bytes_of(spec.type, columns);
+        for (int64_t row = rows.begin; row < rows.end; ++row)
+            destination = std::copy_n(&in_memory_[tensor][row * spec.row_bytes() + kept.begin], kept.size(),
+                                      destination);
+        return;
+    }
+    if (files_.empty()) return read_pieces(tensor, rows, columns, destination);
+    const auto& [file, stored] = locations_[tensor];
+    const Bytes stride = spec_.tensors[tensor].row_bytes();
+    read_rows(*file, stored.offset + rows.begin * stride, rows.size(), stride, bytes_of(stored.type, columns),
+              destination);
+}
+
+void ModelFile::read_pieces(TensorId tensor, Range rows, Range columns, std::byte* destination) const {
+    const TensorSpec& spec = spec_.tensors[tensor];
+    while (!rows.empty()) {
+        const auto piece = std::ranges::find_if(pieces_[tensor], [&](const Piece& each) {
+            return each.rows.begin <= rows.begin && rows.begin < each.rows.end &&
+                   each.columns.begin <= columns.begin && columns.end <= each.columns.end;
+        });
+        if (piece == pieces_[tensor].end())
+            throw failure("this host was not sent row {} of {}", rows.begin, spec.name);
+        const int64_t count = std::min(rows.end, piece->rows.end) - rows.begin;
+        const Bytes stride = bytes_of(spec.type, piece->columns).size();
+        const Range kept =
+            bytes_of(spec.type, {columns.begin - piece->columns.begin, columns.end - piece->columns.begin});
+        read_rows(File::open(piece_path(piece->digest)), (rows.begin - piece->rows.begin) * stride, count,
+                  stride, kept, destination);
+        rows.begin += count;
+        destination += count * kept.size();
+    }
+}
+
+void ModelFile::read_floats(TensorId tensor, int64_t row, std::span<float> values) const {
+    const TensorSpec& spec = spec_.tensors[tensor];
+    std::vector<std::byte> bytes(spec.row_bytes());
+    read(tensor, {row, row + 1}, {0, spec.columns}, bytes.data());
+    decode_rows(spec.type, bytes.data(), values);
+}
+
+void ModelFile::read_embeddings(std::span<const Token> tokens, std::span<float> rows) const {
+    const int64_t width = spec_.config.width;
+    for (size_t i = 0; i < tokens.size(); ++i)
+        read_floats(spec_.embedding, tokens[i], rows.subspan(i * width, width));
+}
+
+}  // namespace inspan

@@ -1,0 +1,65 @@
+// An open GGUF model, from which any slice of any tensor can be read without loading the rest.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/batch.h"
+#include "base/file.h"
+#include "base/range.h"
+#include "formats/gguf_header.h"
+#include "model/spec.h"
+
+namespace inspan {
+
+// Rows of a tensor, cut to some columns, which a host without the model keeps in its cache.
+struct Piece {
+    TensorId tensor;
+    Range rows;
+    Range columns;
+    std::string digest;  // of its bytes
+};
+
+Path piece_path(const std::string& digest);
+
+class ModelFile {
+public:
+    // `path` may name any part of a multi-part model.
+    explicit ModelFile(const Path& path);
+
+    // A model of which only some pieces can be read, from what manifest() gave on the host that has it all.
+    static ModelFile from_pieces(const Json& manifest);
+    // One that is in no file. `tensors` has the bytes of each.
+    static ModelFile in_memory(ModelSpec spec, std::vector<std::vector<std::byte>> tensors);
+    Json manifest(const std::vector<Piece>& pieces) const;
+    // A hash of the metadata and of the tensors' types, shapes and places.
+    std::string fingerprint() const;
+
+    const ModelSpec& spec() const { return spec_; }
+    const Path& path() const { return files_.front().path(); }
+    Fields metadata() const { return headers_.front().fields(); }
+
+    // Reads rows in their stored type. `columns` must not cut a block. Safe from several threads.
+    void read(TensorId tensor, Range rows, Range columns, std::byte* destination) const;
+    void read_floats(TensorId tensor, int64_t row, std::span<float> values) const;
+    // A step needs a few rows of the table, so it stays in the file and takes no device's memory.
+    void read_embeddings(std::span<const Token> tokens, std::span<float> rows) const;
+
+private:
+    struct Location {
+        const File* file = nullptr;
+        StoredTensor stored{};
+    };
+    ModelFile() = default;
+    Location locate(const std::string& name) const;
+    void read_pieces(TensorId tensor, Range rows, Range columns, std::byte* destination) const;
+
+    std::vector<File> files_;
+    std::vector<GgufHeader> headers_;
+    ModelSpec spec_;
+    std::vector<Location> locations_;
+    std::vector<std::vector<Piece>> pieces_;  // of each tensor, if there are no files
+    std::vector<std::vector<std::byte>> in_memory_;
+};
+
+}  // namespace inspan

@@ -1,0 +1,147 @@
+#include "formats/quant.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace inspan {
+namespace {
+
+using Mix = Quant::Mix;
+
+std::vector<Quant> known_quants() {
+    std::vector<Quant> quants = {
+        {"Q3_K_S", GGML_TYPE_Q3_K, Mix::small},  {"Q3_K_M", GGML_TYPE_Q3_K, Mix::medium},
+        {"Q3_K_L", GGML_TYPE_Q3_K, Mix::large},  {"Q4_K_S", GGML_TYPE_Q4_K, Mix::small},
+        {"Q4_K_M", GGML_TYPE_Q4_K, Mix::medium}, {"Q5_K_S", GGML_TYPE_Q5_K, Mix::small},
+        {"Q5_K_M", GGML_TYPE_Q5_K, Mix::medium},
+    };
+    for (int number = 0; number < GGML_TYPE_COUNT; ++number) {
+        const auto type = static_cast<ggml_type>(number);
+        if (!is_weight_type(type)) continue;
+        // Q2_K names both a type and its usual mix.
+        quants.push_back(
+            {upper(ggml_type_name(type)), type, type == GGML_TYPE_Q2_K ? Mix::medium : Mix::none});
+    }
+    return quants;
+}
+
+// The first and last eighth of the layers, and every third between them.
+bool is_sensitive(int64_t layer, int64_t layers) {
+    return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+}
+
+ggml_type mixed_type(const Quant& quant, const TensorSpec& tensor, const ModelConfig& config) {
+    const bool value = tensor.role == Role::value;
+    const bool down = tensor.role == Role::down;
+    const bool output = tensor.role == Role::attention_output;
+    // In a model of eight experts attention is a small part, so precision there is cheap.
+    if (quant.mix != Mix::none && config.experts.count == 8) {
+        if (value || tensor.role == Role::key) return GGML_TYPE_Q8_0;
+        if (output) return quant.mix == Mix::large ? quant.type : GGML_TYPE_Q5_K;
+    }
+    if (quant.mix == Mix::none || !(value || down || output)) return quant.type;
+    if (quant.type == GGML_TYPE_Q2_K)
+        return value && config.group_size() >= 4 ? GGML_TYPE_Q4_K : GGML_TYPE_Q3_K;
+    if (quant.mix == Mix::large) return GGML_TYPE_Q5_K;
+    if (quant.type == GGML_TYPE_Q3_K) {
+        if (quant.mix == Mix::small) return quant.type;
+        const bool early = (value && tensor.layer < 2) || (down && tensor.layer < config.layers / 16);
+        return early ? GGML_TYPE_Q5_K : GGML_TYPE_Q4_K;
+    }
+    if (output) return quant.type;
+    if (quant.mix == Mix::medium)
+        return is_sensitive(tensor.layer, config.layers) ? GGML_TYPE_Q6_K : quant.type;
+    return tensor.layer < (value ? 4 : config.layers / 8) ? GGML_TYPE_Q5_K : quant.type;
+}
+
+// For rows that are not a whole number of blocks: a type with smaller blocks and no less precision.
+ggml_type fitting_type(ggml_type type, int64_t columns) {
+    if (columns % ggml_blck_size(type) == 0) return type;
+    if (columns % 32 != 0) return GGML_TYPE_F16;
+    switch (type) {
+        case GGML_TYPE_Q4_K: return GGML_TYPE_Q5_0;
+        case GGML_TYPE_Q5_K: return GGML_TYPE_Q5_1;
+        case GGML_TYPE_Q6_K: return GGML_TYPE_Q8_0;
+        default: return GGML_TYPE_Q4_0;
+    }
+}
+
+ggml_type type_for(const Quant& quant, const ModelSpec& spec, TensorId id) {
+    const TensorSpec& tensor = spec.tensors[id];
+    if (tensor.is_vector() || tensor.role == Role::router) return GGML_TYPE_F32;
+    if (id == spec.head && ggml_is_quantized(quant.type) && quant.type != GGML_TYPE_Q8_0)
+        return GGML_TYPE_Q6_K;
+    const ggml_type type = mixed_type(quant, tensor, spec.config);
+    // In the 70B shapes eight heads share each value, so precision there is cheap.
+    const bool shared_value =
+        tensor.role == Role::value && spec.config.layers == 80 && spec.config.group_size() > 1;
+    return shared_value && (type == GGML_TYPE_Q3_K || type == GGML_TYPE_Q4_K) ? GGML_TYPE_Q5_K : type;
+}
+
+}  // namespace
+
+std::vector<std::string> quant_names() {
+    std::vector<std::string> names;
+    for (const Quant& quant : known_quants()) names.push_back(quant.name);
+    return names;
+}
+
+std::optional<Quant> find_quant(std::string_view name) {
+    const std::string key = name_key(name);
+    const std::string wanted = key == "fp16" || key == "float16"   ? "f16"
+                               : key == "fp32" || key == "float32" ? "f32"
+                               : key == "bfloat16"                 ? "bf16"
+                                                                   : key;
+    for (const Quant& quant : known_quants()) {
+        if (name_key(quant.name) == wanted) return quant;
+    }
+    return std::nullopt;
+}
+
+Quant quant_named(std::string_view name) {
+    if (const std::optional<Quant> quant = find_quant(name)) return *quant;
+    throw bad_input("unknown quantisation '{}'. {}", name, suggest(name, quant_names()));
+}
+
+void assign_types(ModelSpec& spec, const Quant& quant) {
+    spec.format = quant.name;
+    for (TensorId id = 0; id < std::ssize(spec.tensors); ++id) {
+        spec.tensors[id].type = fitting_type(type_for(quant, spec, id), spec.tensors[id].columns);
+    }
+}
+
+bool is_weight_type(ggml_type type) {
+    return type == GGML_TYPE_F32 || ggml_get_type_traits(type)->to_float != nullptr;
+}
+
+std::string describe_types(const ModelSpec& spec) {
+    if (!spec.format.empty()) return spec.format;
+    std::map<std::string, Bytes> bytes;
+    for (const TensorSpec& tensor : spec.tensors) bytes[upper(ggml_type_name(tensor.type))] += tensor.bytes();
+    std::vector<std::string> names;
+    for (const auto& [name, size] : bytes) {
+        if (size * 20 >= spec.bytes()) names.push_back(name);
+    }
+    return fmt::format("{}", fmt::join(names, " and "));
+}
+
+void encode_rows(ggml_type type, std::span<const float> values, int64_t columns, std::byte* encoded) {
+    // The coarsest types insist on an importance for each column; without data, all are equal.
+    const std::vector<float> importance(ggml_quantize_requires_imatrix(type) ? columns : 0, 1.0F);
+    ggml_quantize_chunk(type, values.data(), encoded, 0, std::ssize(values) / columns, columns,
+                        importance.empty() ? nullptr : importance.data());
+}
+
+void decode_rows(ggml_type type, const std::byte* encoded, std::span<float> values) {
+    if (type == GGML_TYPE_F32) {
+        std::memcpy(values.data(), encoded, values.size_bytes());
+    } else {
+        ggml_get_type_traits(type)->to_float(encoded, values.data(), std::ssize(values));
+    }
+}
+
+}  // namespace inspan

@@ -1,0 +1,67 @@
+#include "formats/synthetic.h"
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "base/hash.h"
+#include "formats/gguf_writer.h"
+#include "formats/quant.h"
+
+namespace inspan {
+namespace {
+
+// Roughly normal with deviation 1: the sum of four uniform 16-bit numbers.
+float random_value(uint64_t counter) {
+    const uint64_t bits = mix_bits(counter);
+    const uint64_t sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
+    return (static_cast<float>(sum) / 65536 - 2) * std::sqrt(3.0F);
+}
+
+// Chosen so that activations keep their size from layer to layer, and tokens spread over the experts as
+// they do in a trained model. Without large embeddings, attention would make all tokens alike.
+float deviation_of(const ModelSpec& spec, TensorId id) {
+    const TensorSpec& tensor = spec.tensors[id];
+    if (tensor.is_vector()) return tensor.name.ends_with("exp_probs_b.bias") ? 0.02F : 0.2F;
+    if (id == spec.embedding && id != spec.head && spec.config.experts.count > 0)
+        return std::sqrt(static_cast<float>(spec.config.layers));
+    return 1 / std::sqrt(static_cast<float>(tensor.columns));
+}
+
+std::vector<float> random_values(const ModelSpec& spec, TensorId id, uint64_t counter, int64_t count) {
+    const float mean = spec.tensors[id].role == Role::norm ? 1 : 0;
+    const float deviation = deviation_of(spec, id);
+    std::vector<float> values(count);
+    for (float& value : values) value = mean + deviation * random_value(counter++);
+    return values;
+}
+
+void fill_rows(const ModelSpec& spec, TensorId id, Range rows, std::byte* encoded) {
+    const TensorSpec& tensor = spec.tensors[id];
+    const uint64_t counter = mix_bits(id) + rows.begin * tensor.columns;
+    const int64_t count = rows.size() * tensor.columns;
+    const int64_t piece = std::gcd(tensor.columns, 256);
+    if (tensor.columns < 1024 && tensor.experts * tensor.rows * tensor.columns < 1 << 22) {
+        encode_rows(tensor.type, random_values(spec, id, counter, count), tensor.columns, encoded);
+        return;
+    }
+    // Quantising billions of values takes many minutes, so long rows and large experts are drawn from a pool
+    // of pieces.
+    constexpr int64_t pool_pieces = 64;
+    const size_t piece_bytes = ggml_row_size(tensor.type, piece);
+    std::vector<std::byte> pool(pool_pieces * piece_bytes);
+    encode_rows(tensor.type, random_values(spec, id, counter, pool_pieces * piece), piece, pool.data());
+    for (int64_t i = 0; i < count / piece; ++i) {
+        std::memcpy(encoded + i * piece_bytes, &pool[mix_bits(~counter + i) % pool_pieces * piece_bytes],
+                    piece_bytes);
+    }
+}
+
+}  // namespace
+
+void write_synthetic(const Path& path, const ModelSpec& spec) {
+    write_gguf(path, spec, byte_vocabulary(spec.config.vocabulary),
+               [&](TensorId id, Range rows, std::byte* encoded) { fill_rows(spec, id, rows, encoded); });
+}
+
+}  // namespace inspan

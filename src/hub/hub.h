@@ -1,0 +1,60 @@
+// One repository of the Hugging Face hub, at one commit: its files, and verified downloads of them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "hub/http_client.h"
+
+namespace inspan {
+
+struct HubFile {
+    std::string path;
+    Bytes size = 0;
+    std::string hash;  // SHA-256 for large files; git's SHA-1 for the rest
+};
+
+// Throws unless `name` has the form ORG/REPO, which also makes it safe in a path and a URL.
+void check_repository_name(std::string_view name);
+
+class HubRepository {
+public:
+    // Asks the hub for the newest commit and its files.
+    explicit HubRepository(std::string name);
+
+    const std::string& name() const { return name_; }
+    const std::string& commit() const { return commit_; }
+    const std::vector<HubFile>& files() const { return files_; }
+    const HubFile* find(std::string_view path) const;
+
+    // Continues an earlier attempt, and gives the file its name only once its hash is right.
+    void download(const HubFile& file, const Path& target) const;
+
+    // Part of a file, which is not kept.
+    std::string read(const HubFile& file, Bytes offset, Bytes size) const;
+
+private:
+    struct Answer {
+        HttpResult result;
+        Json json;  // null unless the request succeeded
+    };
+
+    Answer ask(const std::string& url) const;
+    std::string origin() const { return "the hub's answer about " + name_; }
+    std::string newest_commit() const;
+    // Those of a commit or a branch, with its subfolders. False if the hub has no such listing.
+    bool list_files(const std::string& revision);
+    std::string url_of(const HubFile& file) const;
+    void fetch_rest(const HubFile& file, File& partial) const;
+    [[noreturn]] void fail(const HttpResult& result, std::string_view what) const;
+
+    std::string name_;
+    std::string endpoint_;
+    std::string token_;
+    std::string commit_;
+    std::vector<HubFile> files_;
+};
+
+}  // namespace inspan

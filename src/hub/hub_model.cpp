@@ -1,0 +1,106 @@
+#include "hub/hub_model.h"
+
+#include <algorithm>
+
+#include "base/cache.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "formats/checkpoint.h"
+#include "formats/gguf_spec.h"
+#include "formats/safetensors.h"
+#include "formats/vocabulary.h"
+
+namespace inspan {
+namespace {
+
+const HubFile& required(const HubRepository& repository, const std::string& path) {
+    const HubFile* file = repository.find(path);
+    if (file == nullptr) throw bad_input("the repository {} has no {}", repository.name(), path);
+    return *file;
+}
+
+// Whether the file's name, before any part numbers, ends in `quant`: F16 must not match BF16.
+bool is_named_for(const std::string& path, const std::string& quant) {
+    const size_t suffix = gguf_part_names(path).size() > 1 ? 20 : 5;
+    const std::string stem = "/" + lower(path.substr(0, path.size() - suffix));
+    return stem.size() > quant.size() && stem.ends_with(lower(quant)) &&
+           std::isalnum(static_cast<unsigned char>(stem[stem.size() - quant.size() - 1])) == 0;
+}
+
+Path fetch_checkpoint(const HubRepository& repository, const Path& folder, const std::string& quant_name) {
+    const std::optional<Quant> quant =
+        quant_name.empty() ? std::nullopt : std::optional(quant_named(quant_name));
+    const auto fetch = [&](const std::string& path) {
+        const HubFile& file = required(repository, path);
+        if (!path.ends_with(".safetensors") && file.size > most_tokenizer_bytes)
+            throw bad_input("{}/{} is absurdly large: {}", repository.name(), path, format_bytes(file.size));
+        repository.download(file, folder / path);
+        return folder / path;
+    };
+    // An unknown architecture is refused before gigabytes are fetched.
+    config_from_json(Fields(read_config_json(fetch("config.json")), repository.name()), repository.name());
+    for (const char* path :
+         {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"}) {
+        if (repository.find(path) != nullptr) fetch(path);
+    }
+    if (repository.find(safetensors_single_name) != nullptr ||
+        repository.find(safetensors_index_name) == nullptr) {
+        fetch(safetensors_single_name);
+    } else {
+        const Json index = read_json(fetch(safetensors_index_name), most_index_bytes);
+        for (const std::string& path : safetensors_part_names(Fields(index, repository.name()))) fetch(path);
+    }
+    return import_checkpoint(folder, Path(repository.name()).filename(), quant);
+}
+
+}  // namespace
+
+std::vector<HubFile> choose_gguf(const HubRepository& repository, const std::string& quant) {
+    const bool has_checkpoint = repository.find(safetensors_single_name) != nullptr ||
+                                repository.find(safetensors_index_name) != nullptr;
+    std::vector<std::string> models;
+    for (const HubFile& file : repository.files()) {
+        if (!file.path.ends_with(".gguf") || file.path.find("mmproj") != std::string::npos) continue;
+        if (gguf_part_names(file.path).front() == file.path) models.push_back(file.path);
+    }
+    auto chosen = std::ranges::find_if(models, [&](const std::string& path) {
+        return is_named_for(path, quant.empty() ? "Q4_K_M" : quant);
+    });
+    if (chosen == models.end() && quant.empty() && models.size() == 1) chosen = models.begin();
+    if (models.empty() || (has_checkpoint && (quant.empty() || chosen == models.end()))) return {};
+    if (chosen == models.end()) {
+        throw bad_input("{} has no GGUF file for {}; add one of its quantisations as :QUANT. It has {}",
+                        repository.name(), quant.empty() ? "Q4_K_M, the default" : quant,
+                        fmt::join(models, ", "));
+    }
+    std::vector<HubFile> parts;
+    for (const std::string& path : gguf_part_names(*chosen)) parts.push_back(required(repository, path));
+    return parts;
+}
+
+Path fetch_hub_model(const std::string& name, const std::string& quant) {
+    check_repository_name(name);
+    const Path home = cache_folder("hub") / name;
+    // Holds the path of the finished model, relative to itself, so that the cache can be moved.
+    const Path reference = home / ((quant.empty() ? "default" : name_key(quant)) + ".ref");
+    if (std::filesystem::exists(reference)) {
+        const Path known = (home / read_text(reference, 4 * kibibyte)).lexically_normal();
+        const auto exists = [](const std::string& part) { return std::filesystem::is_regular_file(part); };
+        if (std::ranges::all_of(gguf_part_names(known), exists)) return known;
+    }
+    const HubRepository repository(name);
+    const Path folder = home / repository.commit();
+    const std::vector<HubFile> parts = choose_gguf(repository, quant);
+    for (const HubFile& part : parts) repository.download(part, folder / part.path);
+    Path model = parts.empty() ? fetch_checkpoint(repository, folder, quant) : folder / parts.front().path;
+    try {
+        write_text(reference, model.lexically_relative(home).string());
+    } catch (const Error& error) {
+        // The model is whole, though the cache is full or read-only.
+        note("the hub will be asked again next time: {}", error.what());
+    }
+    return model;
+}
+
+}  // namespace inspan

@@ -1,0 +1,93 @@
+#include "hub/locate.h"
+
+#include "base/cache.h"
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "formats/checkpoint.h"
+#include "formats/synthetic.h"
+#include "hub/catalog.h"
+#include "hub/hub_model.h"
+
+namespace inspan {
+namespace {
+
+bool is_present(const Path& path) {
+    std::error_code ignored;
+    return std::filesystem::exists(path, ignored);
+}
+
+// A shape from the catalog or from a config.json, whose name then changes with its contents.
+ModelConfig find_shape(const std::string& name) {
+    if (lower(name).ends_with(".json")) {
+        const Json json = read_config_json(name);
+        return config_from_json(
+            Fields(json, name),
+            fmt::format("{:.80}-{}", name_key(Path(name).stem().string()), short_hash(dump_json(json))));
+    }
+    if (const std::optional<ModelConfig> config = find_catalog_model(name)) return *config;
+    throw bad_input("no shape is called '{}'. {}", name, suggest(name, catalog_model_names()));
+}
+
+Path locate_synthetic(const ModelName& model) {
+    const ModelConfig config = find_shape(model.name);
+    const Quant quant = quant_named(model.quant.empty() ? default_synthetic_quant : model.quant);
+    Path path = cache_folder("synthetic") / fmt::format("{}-{}.gguf", lower(config.name), quant.name);
+    note("{} is synthetic: its weights are random, so its speed is real and its text is noise", model.name);
+    make_once(path, [&] {
+        ModelSpec spec = describe(config);
+        spec.config.name = fmt::format("synthetic {} (random weights)", config.name);
+        assign_types(spec, quant);
+        note("generating {} ({})", path.string(), format_bytes(spec.bytes()));
+        write_synthetic(path, spec);
+    });
+    return path;
+}
+
+Path locate_local(const ModelName& model) {
+    if (!is_present(model.name)) {
+        throw bad_input(
+            "no such model: '{}'. Give a GGUF file, a checkpoint folder, hf:ORG/REPO[:QUANT] or "
+            "synthetic:NAME",
+            model.name);
+    }
+    Path path = model.name;
+    if (std::filesystem::is_directory(path)) {
+        const auto quant = model.quant.empty() ? std::nullopt : std::optional(quant_named(model.quant));
+        return import_checkpoint(path, std::filesystem::canonical(path).filename(), quant);
+    }
+    if (!model.quant.empty()) {
+        throw bad_input("{} is a file, which runs as it is; :{} applies only to checkpoints", model.name,
+                        model.quant);
+    }
+    return path;
+}
+
+}  // namespace
+
+ModelName parse_model_name(const std::string& text) {
+    ModelName model{ModelName::Kind::path, text};
+    if (is_present(text)) return model;
+    const std::string scheme = lower(text.substr(0, text.find(':') + 1));
+    if (scheme == "hf:" || scheme == "synthetic:") {
+        model = {scheme == "hf:" ? ModelName::Kind::hub : ModelName::Kind::synthetic,
+                 text.substr(scheme.size())};
+    }
+    const size_t colon = model.name.rfind(':');
+    if (colon != std::string::npos && model.name.find('/', colon) == std::string::npos) {
+        model.quant = model.name.substr(colon + 1);
+        model.name.resize(colon);
+    }
+    return model;
+}
+
+Path locate_model(const ModelName& model) {
+    switch (model.kind) {
+        case ModelName::Kind::hub: return fetch_hub_model(model.name, model.quant);
+        case ModelName::Kind::synthetic: return locate_synthetic(model);
+        default: return locate_local(model);
+    }
+}
+
+}  // namespace inspan

@@ -1,0 +1,91 @@
+#include "hub/outline.h"
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "formats/checkpoint.h"
+#include "formats/gguf_spec.h"
+#include "formats/model_file.h"
+#include "formats/weight_format.h"
+#include "hub/catalog.h"
+#include "hub/hub_model.h"
+#include "hub/locate.h"
+
+namespace inspan {
+namespace {
+
+ModelOutline outline_config(const Fields& config, const std::string& name, const std::string& format) {
+    ModelOutline outline{describe(config_from_json(config, name))};
+    assign_format(outline.spec, format.empty() ? checkpoint_format(config) : format);
+    outline.has_own_format =
+        format.empty() || (config.has("quantization_config") && outline.spec.format == "FP8");
+    return outline;
+}
+
+ModelOutline outline_hub(const std::string& name, const std::string& format) {
+    check_repository_name(name);
+    const HubRepository repository(name);
+    std::vector<GgufHeader> headers;
+    for (const HubFile& part : choose_gguf(repository, format)) {
+        const auto read = [&](Bytes offset, Bytes size) { return repository.read(part, offset, size); };
+        headers.push_back(read_gguf_header(read, part.size, name + "/" + part.path));
+    }
+    if (!headers.empty()) {
+        ModelOutline outline{spec_from_gguf(headers), "", name, true};
+        if (!format.empty()) outline.repository += ":" + format;
+        return outline;
+    }
+    const HubFile* file = repository.find("config.json");
+    if (file == nullptr || file->size < 1 || file->size > most_config_bytes)
+        throw bad_input("{} has neither GGUF files nor a usable config.json", name);
+    const std::string origin = name + "/config.json";
+    ModelOutline outline =
+        outline_config(Fields(parse_json(repository.read(*file, 0, file->size), origin), origin),
+                       Path(name).filename(), format);
+    outline.repository = name;
+    return outline;
+}
+
+ModelOutline outline_local(const Path& path, const std::string& format) {
+    const bool is_folder = std::filesystem::is_directory(path);
+    if (is_folder || lower(path.extension().string()) == ".json") {
+        const Path config = is_folder ? path / "config.json" : path;
+        const Path folder = std::filesystem::absolute(config).lexically_normal().parent_path();
+        const std::string name = config.stem() == "config" ? folder.filename() : config.stem();
+        ModelOutline outline =
+            outline_config(Fields(read_config_json(config), config.string()), name, format);
+        outline.path = folder;
+        return outline;
+    }
+    const ModelFile model(path);
+    ModelOutline outline{model.spec(), model.path(), "", true, format.empty()};
+    if (!format.empty()) assign_format(outline.spec, format);
+    return outline;
+}
+
+}  // namespace
+
+ModelOutline outline_model(const std::string& text, const std::string& format) {
+    const ModelName model = parse_model_name(text);
+    const bool synthetic = model.kind == ModelName::Kind::synthetic;
+    const std::string wanted = !format.empty()                    ? format
+                               : synthetic && model.quant.empty() ? default_synthetic_quant
+                                                                  : model.quant;
+    if (model.kind == ModelName::Kind::hub) return outline_hub(model.name, wanted);
+    if (synthetic && lower(model.name).ends_with(".json")) return outline_local(model.name, wanted);
+    if (std::error_code ignored; !synthetic && std::filesystem::exists(model.name, ignored))
+        return outline_local(model.name, wanted);
+    return outline_catalog_model(model.name, wanted);
+}
+
+ModelOutline outline_catalog_model(const std::string& name, const std::string& format) {
+    const std::optional<Json> entry = find_catalog_entry(name);
+    if (!entry)
+        throw bad_input("'{}' is neither a file nor in the model catalog. {}", name,
+                        suggest(name, catalog_model_names()));
+    const Fields config(*entry, "the model catalog");
+    ModelOutline outline = outline_config(config, config.text("name"), format);
+    outline.repository = config.text("repository", "");
+    return outline;
+}
+
+}  // namespace inspan

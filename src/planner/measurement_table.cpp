@@ -1,0 +1,186 @@
+#include "planner/measurement_table.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/saved_text.h"
+#include "base/strings.h"
+#include "hub/outline.h"
+#include "topology/description.h"
+
+namespace inspan {
+namespace {
+
+using Row = std::vector<std::string>;
+
+const std::vector<std::string> metrics{
+    "decode_tok_s_per_user", "prefill_tok_s", "total_output_tok_s", "itl_ms", "ttft_ms", "oom"};
+
+// More users than any cache holds: the server is saturated.
+constexpr int64_t saturating_users = 1 << 16;
+constexpr size_t most_kept_models = 256;
+
+std::string metric_named(const std::string& name) {
+    for (const std::string& metric : metrics) {
+        if (name_key(metric) == name_key(name)) return metric;
+    }
+    throw bad_input("unknown metric '{}'. {}", name, suggest(name, metrics));
+}
+
+}  // namespace
+
+double Scenario::predict(const Engine& profile) const {
+    if (metric == "oom") return layout.shortfall() > 0 ? 1 : 0;
+    const Estimate result = estimate({*spec, *topology, profile}, layout, workload);
+    if (metric == "prefill_tok_s") return result.bench_prefill_tok_s;
+    if (metric == "total_output_tok_s") return result.total_tok_s;
+    if (metric == "ttft_ms") return 1e3 * result.first_token_s;
+    return metric == "itl_ms" ? 1e3 * result.token_interval_s : 1 / result.token_interval_s;
+}
+
+ScenarioReader::ScenarioReader(const CsvTable& table, const HardwareCatalog& catalog) : catalog_(catalog) {
+    for (const char* name : {"engine", "model", "weights", "gpu", "gpu_count", "nodes", "link", "p2p", "tp",
+                             "pp", "ep", "dp", "concurrency", "prompt_tokens", "output_tokens", "metric"}) {
+        columns_[name] = table.column(name);
+    }
+    for (const char* name : {"model", "gpu", "metric"}) {
+        if (!columns_[name]) throw bad_input("the table has no column '{}'", name);
+    }
+}
+
+std::string ScenarioReader::text(const Row& row, const std::string& column) const {
+    const std::optional<size_t> index = columns_.at(column);
+    return std::string(trim(plain_spaces(index ? row[*index] : "")));
+}
+
+int64_t ScenarioReader::count(const Row& row, const std::string& column, int64_t fallback) const {
+    std::string cell = text(row, column);
+    if (cell.empty()) return fallback;
+    // Counts are whole, so a mark with three digits after it can only group thousands.
+    if (cell.size() > 4 && std::string_view(",. '").find(cell[cell.size() - 4]) != std::string_view::npos &&
+        cell[0] != '0')
+        cell.erase(cell.size() - 4, 1);
+    std::ranges::replace(cell, ',', '.');
+    const double value = parse_number(cell).value_or(-1);
+    if (value < 0 || value > 1 << 24 || value != std::floor(value))
+        throw bad_input("{} is '{}', which is not a count", column, text(row, column));
+    return static_cast<int64_t>(value);
+}
+
+std::shared_ptr<const ModelSpec> ScenarioReader::model(const std::string& name, const std::string& format) {
+    if (models_.size() >= most_kept_models) models_.clear();
+    auto& spec = models_[name + '\n' + format];
+    if (!spec) spec = std::make_shared<const ModelSpec>(outline_catalog_model(name, format).spec);
+    return spec;
+}
+
+Topology ScenarioReader::hardware(const Row& row, Scenario& scenario) const {
+    const int64_t nodes = count(row, "nodes", 1);
+    const int64_t ranks = std::min(count(row, "tp", 1) * count(row, "pp", 1), int64_t{1} << 24);
+    const int64_t gpus = count(row, "gpu_count", ranks * count(row, "dp", 1));
+    if (nodes < 1 || gpus % nodes != 0)
+        throw bad_input("{} do not divide evenly among {}", counted(gpus, "GPU"), counted(nodes, "node"));
+    HardwareFlags flags{fmt::format("{}x{}", gpus / nodes, text(row, "gpu")),
+                        split(text(row, "link"), '+').back(),
+                        {},
+                        nodes};
+    if (name_key(flags.links) == "pcieswitch") flags.links = "pcie";
+    if (!text(row, "p2p").empty()) flags.peer_to_peer = parse_switch(text(row, "p2p"), "p2p");
+    if (!flags.links.empty() && name_key(flags.links) != "pcie" &&
+        catalog_.link(flags.links).kind >= CatalogLink::Kind::network)
+        std::swap(flags.links, flags.network);
+    Topology topology = topology_from_flags(catalog_, flags);
+    const DeviceSpec& first = topology.devices[0];
+    if (gpus > nodes && (flags.links.empty() || name_key(flags.links) == "pcie"))
+        scenario.remarks.push_back("link taken as " +
+                                   (first.fabric.name.empty() ? first.link : first.fabric).name);
+    if (nodes > 1 && flags.network.empty())
+        scenario.remarks.push_back("network taken as " + topology.network.name);
+    return topology;
+}
+
+Workload ScenarioReader::workload(const Row& row, Scenario& scenario) const {
+    const bool is_total = scenario.metric == "total_output_tok_s";
+    const bool is_decode = scenario.metric == "decode_tok_s_per_user";
+    const Workload result{std::max<int64_t>(count(row, "concurrency", is_total ? saturating_users : 1), 1),
+                          count(row, "prompt_tokens", is_decode ? 16 : 512),
+                          count(row, "output_tokens", 128)};
+    if (text(row, "concurrency").empty())
+        scenario.remarks.emplace_back(is_total ? "load taken as saturating" : "one user assumed");
+    if (text(row, "prompt_tokens").empty())
+        scenario.remarks.push_back(fmt::format("prompt taken as {} tokens", result.prompt_tokens));
+    return result;
+}
+
+Split ScenarioReader::split_of(const Row& row, Scenario& scenario) const {
+    const int64_t gpus = std::ssize(scenario.topology->devices);
+    const int64_t pp = count(row, "pp", 1);
+    const int64_t dp = count(row, "dp", 1);
+    if (pp * dp == 0 || gpus % (pp * dp) != 0)
+        throw bad_input("pp × dp does not divide {}", counted(gpus, "GPU"));
+    // Some sources count the GPUs of expert parallelism apart from those of tensor parallelism.
+    const int64_t tp = gpus / (pp * dp);
+    if (tp != count(row, "tp", 0)) scenario.remarks.push_back(fmt::format("tp taken as {}", tp));
+    return {static_cast<int>(tp), static_cast<int>(pp),
+            static_cast<int>(std::max<int64_t>(count(row, "ep", 1), 1)), static_cast<int>(dp)};
+}
+
+Scenario ScenarioReader::read(const Row& row) {
+    Scenario scenario{.engine = engine_name(text(row, "engine").empty() ? "inspan" : text(row, "engine")),
+                      .metric = metric_named(text(row, "metric"))};
+    const Engine engine = engine_named(scenario.engine);
+    if (columns_.at("engine") && text(row, "engine").empty())
+        scenario.remarks.emplace_back("engine taken as inspan");
+    scenario.topology = std::make_shared<const Topology>(hardware(row, scenario));
+    scenario.workload = workload(row, scenario);
+    const Split split = split_of(row, scenario);
+
+    // A run that was measured did fit, so an unstated format is the first of these that does.
+    std::vector<std::string> formats{text(row, "weights")};
+    const bool unstated = formats[0].empty() || name_key(formats[0]) == "mixed";
+    if (unstated) formats = {engine.usual_format, "FP8", "AWQ-INT4"};
+    for (const std::string& format : formats) {
+        scenario.spec = model(text(row, "model"), format);
+        Demand demand{{1, scenario.workload.prompt_tokens, scenario.workload.output_tokens}};
+        demand.context = std::clamp<int64_t>(demand.workload.prompt_tokens + demand.workload.output_tokens, 1,
+                                             scenario.spec->config.context);
+        if (engine.fp8_cache && scenario.spec->eight_bit_products) demand.cache_type = GGML_TYPE_Q8_0;
+        scenario.layout = best_for({*scenario.spec, *scenario.topology, engine}, demand, split).layout;
+        if (scenario.layout.shortfall() <= 0 || scenario.metric == "oom") break;
+    }
+    if (unstated) scenario.remarks.push_back("weights taken as " + scenario.spec->format);
+    if (scenario.layout.shortfall() > 0)
+        scenario.remarks.push_back("does not fit by " + format_bytes(scenario.layout.shortfall()));
+    return scenario;
+}
+
+void predict_rows(CsvTable& table, const HardwareCatalog& catalog) {
+    ScenarioReader reader(table, catalog);
+    for (const char* name : {"predicted", "remark"}) {
+        if (!table.column(name)) table.header.emplace_back(name);
+    }
+    const size_t predicted = *table.column("predicted");
+    const size_t remark = *table.column("remark");
+    for (Row& row : table.rows) {
+        check_interrupt();
+        row.resize(table.header.size());
+        try {
+            Scenario scenario = reader.read(row);
+            const Engine engine = engine_named(scenario.engine);
+            const double value = scenario.predict(engine);
+            if (scenario.metric != "oom")
+                scenario.remarks.insert(
+                    scenario.remarks.begin(),
+                    fmt::format("likely {} to {}", format_figure(value / (1 + engine.error)),
+                                format_figure(value * (1 + engine.error))));
+            row[predicted] = fmt::format("{:.{}f}", value, scenario.metric == "oom" ? 0 : 2);
+            row[remark] = fmt::format("{}", fmt::join(scenario.remarks, "; "));
+        } catch (const Error& error) {
+            row[predicted] = "";
+            row[remark] = fmt::format("not predicted: {}", error.what());
+        }
+    }
+}
+
+}  // namespace inspan

@@ -1,0 +1,36 @@
+// What the server answers at each path, and who may ask.
+#pragma once
+
+#include "server/http_server.h"
+#include "server/prompter.h"
+#include "server/replica_supervisor.h"
+
+namespace inspan {
+
+class Routes {
+public:
+    // An empty `api_key` lets everyone in. `prompter` and `ledger` must outlive this.
+    Routes(std::string model, std::string api_key, const Prompter& prompter, RequestTable& ledger);
+
+    HttpHandlers handlers();
+    // The fleet to report on, or null. Once this returns, the one before is no longer in use.
+    void watch(const ReplicaSupervisor* fleet);
+
+private:
+    std::optional<HttpResponse> screen(const HttpRequest& request) const;
+    HttpResponse post(const HttpRequest& request, std::string_view body) const;
+    std::optional<HttpResponse> get(const std::string& path) const;
+    void authorise(const HttpRequest& request) const;
+    void require_service() const;
+    std::vector<ReplicaStatus> replicas() const;
+
+    const std::string model_;
+    const std::string api_key_;
+    const Prompter& prompter_;
+    RequestTable& ledger_;
+    const int64_t started_ = std::time(nullptr);
+    mutable std::mutex mutex_;
+    const ReplicaSupervisor* fleet_ = nullptr;
+};
+
+}  // namespace inspan

@@ -1,0 +1,198 @@
+#include "server/replica_supervisor.h"
+
+#include "base/log.h"
+
+namespace inspan {
+namespace {
+
+constexpr double report_interval_s = 0.5;
+constexpr double retry_interval_s = 5;  // of a replica that is down
+// Starts that fail in a row before a replica counts as down, and before a device counts as gone.
+constexpr int most_failures = 6;
+constexpr int most_device_failures = 2;
+
+// A device may load and still fail every step. That must not be held against the first request it gets.
+void try_out(Replica& replica) {
+    replica.tell("start", Request{.id = 0, .prompt = {0}, .max_tokens = 1});
+    replica.next_output();
+}
+
+// A signal cuts a start short too, and that says nothing about the replica.
+bool is_interruption(const std::exception& error) {
+    const auto* known = dynamic_cast<const Error*>(&error);
+    return known != nullptr && known->code() == ExitCode::interrupted;
+}
+
+std::vector<int> devices_at_fault(const std::exception& error, const Site& site) {
+    std::vector<int> devices;
+    if (const auto* reported = dynamic_cast<const WorkerError*>(&error)) {
+        for (const int rank : reported->ranks()) devices.push_back(site.devices.at(rank));
+    }
+    return devices;
+}
+
+}  // namespace
+
+ReplicaSupervisor::ReplicaSupervisor(Deployment& deployment, RequestTable& ledger, Drafter* drafter)
+    : deployment_(deployment), ledger_(ledger), drafter_(drafter), status_(deployment.plan().dp) {
+    const int count = deployment.plan().dp;
+    ledger.expect_replicas(count);
+    for (int index = 0; index < count; ++index) try_out(deployment.replica(index));
+    for (int index = 0; index < count; ++index)
+        take_on(index, deployment.replica(index), deployment.site(index));
+    for (int index = 0; index < count; ++index)
+        threads_.emplace_back(&ReplicaSupervisor::keep, this, index, deployment.release(index));
+}
+
+ReplicaSupervisor::~ReplicaSupervisor() {
+    stop_.raise();
+    for (std::thread& thread : threads_) thread.join();
+}
+
+std::vector<ReplicaStatus> ReplicaSupervisor::status() const {
+    const std::scoped_lock lock(mutex_);
+    return status_;
+}
+
+void ReplicaSupervisor::pause(double seconds) {
+    stop_.wait_past(0, seconds, Waiting::sleep);
+}
+
+void ReplicaSupervisor::take_on(int index, Replica& replica, const Site& site) {
+    {
+        const std::scoped_lock lock(mutex_);
+        ReplicaStatus& status = status_[index];
+        status = {"ready", status.reason, status.restarts, replica.process(), site.plan};
+        status.plan.dp = 1;
+        for (const int device : site.devices) status.devices.push_back(deployment_.devices()[device]);
+    }
+    ledger_.set_ready(index, replica, pool_cells(site.plan));
+}
+
+void ReplicaSupervisor::keep(int index, std::unique_ptr<Replica> replica) {
+    for (Site site = deployment_.site(index); replica; replica = restart(index, site)) {
+        std::string reason = "the server is shutting down";
+        try {
+            relay(index, *replica);
+        } catch (const std::exception& error) {
+            reason = error.what();
+            note("replica {} is lost, and will be restarted: {}", index, reason);
+        }
+        {
+            const std::scoped_lock lock(mutex_);
+            ReplicaStatus& status = status_[index];
+            status = {"restarting", reason, status.restarts + 1, 0, status.plan, status.devices};
+        }
+        ledger_.set_lost(index, reason);
+        // The devices' memory must be free before the next worker asks for it.
+        replica.reset();
+    }
+}
+
+void ReplicaSupervisor::relay(int index, Replica& replica) {
+    const Stopwatch uptime;
+    for (double next_report_s = 0; stop_.count() == 0;) {
+        if (uptime.seconds() >= next_report_s) {
+            next_report_s = uptime.seconds() + report_interval_s;
+            replica.tell("report");
+            replica.tell("usage");
+        }
+        const std::optional<Json> message = replica.listen(0.1);
+        if (!message) continue;
+        const std::string type = message->at("type");
+        const Json& body = message->at("body");
+        if (type == "tokens") {
+            std::vector<Request> drafts = ledger_.deliver(body.get<std::vector<Output>>());
+            if (!drafts.empty()) replica.tell("guesses", drafter_->guess(std::move(drafts)));
+            continue;
+        }
+        const std::scoped_lock lock(mutex_);
+        if (type == "usage") status_[index].usage = body.get<PoolUsage>();
+        if (type != "report") continue;
+        status_[index].ranks = body.get<std::vector<RankReport>>();
+        status_[index].reported_s = uptime.seconds();
+    }
+}
+
+// Tries until it has a replica or the fleet stops.
+std::unique_ptr<Replica> ReplicaSupervisor::restart(int index, Site& site) {
+    std::map<int, int> device_failures;
+    for (int failures = 0; stop_.count() == 0;) {
+        std::string reason;
+        std::set<int> lost;
+        try {
+            std::unique_ptr<Replica> replica = deployment_.launch(site);
+            try_out(*replica);
+            take_on(index, *replica, site);
+            note("replica {} is back", index);
+            return replica;
+        } catch (const std::exception& error) {
+            if (is_interruption(error)) {
+                pause(0.1);
+                continue;
+            }
+            reason = error.what();
+            for (const int device : devices_at_fault(error, site)) {
+                if (++device_failures[device] >= most_device_failures) lost.insert(device);
+            }
+        }
+        if (!lost.empty()) {
+            if (!plan_without(index, lost, reason, site)) break;
+        } else if (++failures < most_failures) {
+            note("replica {} did not start: {}", index, reason);
+            pause(0.1 * (1 << failures));
+        } else {
+            give_up(index, reason);
+            pause(retry_interval_s);
+        }
+    }
+    return nullptr;
+}
+
+// Changes `site` if the model fits the devices that are left. If not, it waits, in case the lost ones come
+// back. Returns whether there is a site to try.
+bool ReplicaSupervisor::plan_without(int index, const std::set<int>& lost, const std::string& reason,
+                                     Site& site) {
+    std::vector<int> own = site.devices;
+    std::erase_if(own, [&](int device) { return lost.contains(device); });
+    std::set<int> left(own.begin(), own.end());
+    {
+        const std::scoped_lock lock(mutex_);
+        left.merge(spare_);
+    }
+    try {
+        if (left.empty()) throw does_not_fit("no device is left");
+        site = deployment_.replan({left.begin(), left.end()});
+        note("replica {} goes on as {} after this: {}", index, describe_split(site.plan), reason);
+        return true;
+    } catch (const std::exception& error) {
+        if (!is_interruption(error))
+            give_up(index, fmt::format("{}. On the other devices, {}", reason, error.what()));
+    }
+    {
+        const std::scoped_lock lock(mutex_);
+        spare_.merge(left);
+    }
+    // Between tries the devices are on offer: what two replicas have left may hold one.
+    while (stop_.count() == 0) {
+        pause(retry_interval_s);
+        const std::scoped_lock lock(mutex_);
+        if (!std::ranges::all_of(own, [&](int device) { return spare_.contains(device); })) continue;
+        for (const int device : own) spare_.erase(device);
+        return true;
+    }
+    return false;
+}
+
+void ReplicaSupervisor::give_up(int index, const std::string& reason) {
+    {
+        const std::scoped_lock lock(mutex_);
+        ReplicaStatus& status = status_[index];
+        if (status.state != "down") note("replica {} is down: {}", index, reason);
+        status.state = "down";
+        status.reason = reason;
+    }
+    ledger_.set_down(index, reason);
+}
+
+}  // namespace inspan

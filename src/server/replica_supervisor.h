@@ -1,0 +1,59 @@
+// Keeps the replicas running: a thread for each passes its tokens to the ledger, restarts it when it is
+// lost, and plans again without a device that stays away.
+#pragma once
+
+#include <set>
+#include <thread>
+
+#include "engine/drafter.h"
+#include "server/request_table.h"
+
+namespace inspan {
+
+inline int64_t pool_cells(const Plan& plan) {
+    return plan.arenas() * plan.arena_cells();
+}
+
+struct ReplicaStatus {
+    std::string state = "ready";  // or "restarting", or "down"
+    std::string reason;           // of the last failure
+    int64_t restarts = 0;
+    pid_t process = 0;
+    Plan plan;
+    std::vector<Device> devices;
+    // Of the present worker, as it was `reported_s` after it became ready.
+    std::vector<RankReport> ranks;
+    double reported_s = 0;
+    PoolUsage usage;
+};
+
+class ReplicaSupervisor {
+public:
+    // Takes over the replicas, and throws if one of them cannot compute. All three must outlive this.
+    // `drafter` may be null.
+    ReplicaSupervisor(Deployment& deployment, RequestTable& ledger, Drafter* drafter);
+    // Ends the workers. A restart that is under way is waited for, unless the process has been interrupted.
+    ~ReplicaSupervisor();
+
+    std::vector<ReplicaStatus> status() const;
+
+private:
+    void keep(int index, std::unique_ptr<Replica> replica);
+    void take_on(int index, Replica& replica, const Site& site);
+    void relay(int index, Replica& replica);
+    std::unique_ptr<Replica> restart(int index, Site& site);
+    bool plan_without(int index, const std::set<int>& lost, const std::string& reason, Site& site);
+    void give_up(int index, const std::string& reason);
+    void pause(double seconds);
+
+    Deployment& deployment_;
+    RequestTable& ledger_;
+    Drafter* drafter_;
+    mutable std::mutex mutex_;
+    std::vector<ReplicaStatus> status_;
+    std::set<int> spare_;  // sound devices of replicas that are down
+    Signal stop_;
+    std::vector<std::thread> threads_;
+};
+
+}  // namespace inspan

@@ -1,0 +1,105 @@
+// How a model is divided among ranks. It is computed once, and every rank obeys it.
+#pragma once
+
+#include <ggml.h>
+
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "base/range.h"
+#include "base/wire.h"
+#include "model/spec.h"
+
+namespace inspan {
+
+// A sequence holds one unbroken extent of the KV pool, in whole pages of this many cells. Attention
+// then reads a plain range, which is all that GPU kernels can, and costs the sequence's own length.
+// CUDA's fast attention kernels want lengths that are a multiple of 256.
+constexpr int64_t page_cells = 256;
+
+// What the ranks must have room for.
+struct Capacity {
+    int64_t context = 0;         // tokens of the longest sequence
+    int64_t sequences = 1;       // that can have that length at once
+    int64_t batch_tokens = 256;  // of one step
+    ggml_type cache_type = GGML_TYPE_F16;
+    int64_t outputs =
+        0;  // the most sequences of a step that want logits, if short ones may outnumber `sequences`
+
+    int64_t max_outputs() const { return std::min(std::max(outputs, sequences), batch_tokens); }
+    int64_t cells() const { return sequences * round_up(context, page_cells); }
+};
+
+// One rank's part of each axis. Its query heads are whole KV groups, or lie within a single group.
+struct Shard {
+    Range query_heads;
+    Range channels;
+    Range vocabulary;
+    // These are empty for a dense model.
+    Range experts;
+    Range expert_channels;  // of each of those experts
+    Range shared_channels;
+};
+
+// The ranks of a stage form a tensor-parallel group.
+struct Stage {
+    Range layers;
+    std::vector<Shard> shards;
+};
+
+// What the ranks of a stage do with a step's tokens, when they hold different experts.
+enum class ExpertForm {
+    mirrored,  // each has all tokens and a part of the heads, and they sum their results
+    split,     // each has its own sequences and all heads, and tokens travel to their experts
+};
+
+constexpr std::string_view form_name(ExpertForm form) {
+    return form == ExpertForm::data_parallel_attention ? "split" : "mirrored";
+}
+
+// Ranks are numbered stage by stage. Each of the `dp` replicas has ranks() of them, on the next devices.
+struct Plan {
+    std::vector<Stage> stages;
+    Capacity capacity;
+    Wire wire = Wire::f32;
+    int ep = 1;  // sets of ranks in a stage that hold different experts
+    int dp = 1;
+    ExpertForm form = ExpertForm::mirrored;
+    // Steps of this many tokens or more run as two halves, each summed while the other computes. 0 for none.
+    int64_t overlap_from = 0;
+
+    bool overlaps(double tokens) const {
+        return overlap_from > 0 && tokens >= std::max<double>(overlap_from, 2);
+    }
+    int tp() const { return static_cast<int>(stages.front().shards.size()); }
+    int pp() const { return static_cast<int>(stages.size()); }
+    int ranks() const { return tp() * pp(); }
+
+    // The KV pool is this many equal arenas, one after the other, and no sequence straddles two. With
+    // several, member i of each stage holds arena i, and works on the sequences in it.
+    int arenas() const { return form == ExpertForm::data_parallel_attention ? tp() : 1; }
+    int64_t arena_cells() const {
+        return divide_up(capacity.sequences, arenas()) * round_up(capacity.context, page_cells);
+    }
+};
+
+// Throws unless the plan covers every weight of the model exactly and can run.
+void check_plan(const ModelSpec& spec, const Plan& plan);
+
+Json plan_to_json(const Plan& plan);
+Plan plan_from_json(const Fields& json);
+
+// "tensor 2 × pipeline 4", leaving out degrees of 1.
+std::string describe_split(const Plan& plan);
+
+// A plan saved for later, with enough about the model to notice a different one.
+void save_plan(const Path& path, const ModelSpec& spec, const Plan& plan);
+Plan load_plan(const Path& path, const ModelSpec& spec);
+
+// All take any letter case.
+ExpertForm form_named(std::string_view name);
+Wire wire_named(std::string_view name);
+ggml_type cache_type_named(std::string_view name);
+
+}  // namespace inspan
