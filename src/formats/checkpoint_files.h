@@ -1,0 +1,38 @@
+// A checkpoint's tensors as the unquantised text model has them, however its files store them.
+#pragma once
+
+#include "formats/safetensors.h"
+
+namespace inspan {
+
+class CheckpointFiles {
+public:
+    struct Tensor {
+        // Of the weights it stands for, slowest axis first; [.., outputs, inputs] for packed ones.
+        std::vector<int64_t> shape;
+        ggml_type type;          // nearest to what is stored
+        bool has_codes = false;  // read_blocks gives them in `type` with no second rounding
+        float scale = 1;         // multiplies all that read() and read_blocks() give; 1 except for NVFP4
+        bool is_packed = false;  // stored as blocks or codes, so never in a transposed form
+    };
+
+    // `config` is the whole config.json.
+    CheckpointFiles(const Path& folder, const Fields& config);
+
+    // By names such as "model.layers.0.mlp.up_proj.weight". Any "language_model." is removed, scales and zero
+    // points are folded in, and the tensors for vision, audio and multi-token prediction are left out.
+    const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+
+    // Consecutive values from index `first`; whole rows for quantised tensors. Both are safe from several
+    // threads.
+    void read(const std::string& name, int64_t first, std::span<float> values) const;
+    void read_blocks(const std::string& name, int64_t first_row, int64_t rows, std::byte* blocks) const;
+
+private:
+    Safetensors files_;
+    std::map<std::string, Tensor> tensors_;
+    std::map<std::string, std::string> stored_names_;
+    std::array<int64_t, 2> fp8_block_{};  // the rows and columns that share a scale
+};
+
+}  // namespace inspan
