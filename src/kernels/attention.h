@@ -25,6 +25,11 @@ struct HeadCache {
     std::byte* values;
     int64_t value_size = head_size;
     float score_scale = 1 / std::sqrt(static_cast<float>(head_size));
+    // A query at q sees the positions p with q − window < p ≤ q. With 0 it sees all up to its own.
+    int64_t window = 0;
+    // If not 0, a multiple of 256, and position p is stored in cell p mod ring_cells. The ring must hold
+    // the window and all but one of a step's tokens. Cells that no query of the step sees may hold anything.
+    int64_t ring_cells = 0;
 };
 
 void store_position(const HeadCache& cache, int64_t position, const float* key, const float* value);
@@ -37,6 +42,7 @@ struct Queries {
     int64_t heads;
     int64_t tokens;
     int64_t first_position;
+    const float* sinks = nullptr;  // a logit for each head, which joins only the softmax's denominator
 };
 
 // Every token attends to the positions up to its own, which must already be stored.

@@ -3,9 +3,18 @@
 
 #include <cstdint>
 
+#include "base/gating.h"
+
 namespace inspan::kernels {
 
-// output = input / sqrt(mean(input²) + epsilon) × weight. The output may be the input.
+// In all of these an output may be one of the inputs, and a null weight stands for ones.
+
+float sum_of_squares(const float* input, int64_t count);
+
+// output = input × factor × weight
+void scale(const float* input, float factor, const float* weight, int64_t count, float* output);
+
+// output = input / sqrt(mean(input²) + epsilon) × weight
 void rms_norm(const float* input, const float* weight, int64_t count, float epsilon, float* output);
 
 // target += addend
@@ -13,6 +22,11 @@ void add(float* target, const float* addend, int64_t count);
 
 // target += factor × addend
 void add_scaled(float* target, float factor, const float* addend, int64_t count);
+
+// output = cap × tanh(input / cap)
+void soft_cap(const float* input, float cap, int64_t count, float* output);
+
+void gate(Gating gating, const float* gate, const float* up, int64_t count, float* output);
 
 // gate = gate × sigmoid(gate) × up
 void swiglu(float* gate, const float* up, int64_t count);

@@ -26,18 +26,21 @@ struct Matrix {
     int64_t rows;
     int64_t columns;
     std::byte* data = nullptr;
+    float scale = 1;  // of every weight, and so of every product
 
     Bytes row_bytes() const;
     Bytes bytes() const { return round_up(rows, row_group) * row_bytes(); }
     ActivationFormat activation_format() const;
     // A view of some of the rows.
-    Matrix part(Range some) const { return {type, some.size(), columns, data + some.begin * row_bytes()}; }
+    Matrix part(Range some) const {
+        return {type, some.size(), columns, data + some.begin * row_bytes(), scale};
+    }
 };
 
 // Stores rows that `source` holds one after the other in ggml's layout.
 void pack_rows(const Matrix& matrix, Range rows, const std::byte* source);
 
-// output[token × stride + row] = row · token, for all tokens and the given rows.
+// output[token × stride + row] = scale × row · token, for all tokens and the given rows.
 void multiply(const Matrix& matrix, const Activations& input, Range rows, float* output, int64_t stride);
 
 inline void multiply(const Matrix& matrix, const Activations& input, Range rows, float* output) {
