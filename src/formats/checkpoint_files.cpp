@@ -1,6 +1,7 @@
 #include "formats/checkpoint_files.h"
 
 #include "base/error.h"
+#include "base/range.h"
 
 namespace inspan {
 namespace {
