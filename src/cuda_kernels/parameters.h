@@ -4,6 +4,7 @@
 // points to the number of rows that are real; the grid may have more.
 #pragma once
 
+#include "base/gating.h"
 #include "cuda_kernels/layout.h"
 
 namespace inspan::cuda {
@@ -26,7 +27,7 @@ struct Activations {
     int stride;        // whole groups, with zeros where the row has no values
 };
 
-// Writes rows of floats, or silu(source) × up, as activations, after `lead` zeros.
+// Writes rows of floats, or `up` gated by `source`, as activations, after `lead` zeros.
 struct Prepare {
     const float* source;
     const float* up;
@@ -36,17 +37,55 @@ struct Prepare {
     int source_stride;
     int width;
     int lead;
+    Gating gating;
+    // If not null, each run of `norm_size` values of `up` first gets an RMS norm with these `norm_size`
+    // weights.
+    const float* norm;
+    int norm_size;
+    float epsilon;
+    int up_stride;  // 0 for source_stride
 };
 constexpr int row_threads = 128;  // of a kernel that takes four values of a row for each thread
 
+// values = values × *scale + bias. Either may be null.
 struct AddBias {
     float* values;
     const float* bias;
     int width;
+    const float* scale;
+};
+
+// Takes each row of `input` through the steps below in their order, leaving out those that are 0 or null. The
+// output may be an input, unless rows are selected. The grid is (rows, parts of a row).
+struct Elementwise {
+    const float* input;
+    float* output;  // rows of `width`
+    const int* rows;
+    int width;
+    int input_stride;        // 0 for `width`
+    const int* source_rows;  // the row of `input` for each of the output
+    int norm_size;           // an RMS norm of each run of so many values. One warp takes a run.
+    float epsilon;
+    const float* weight;  // × weight[column % weight_size]
+    int weight_size;
+    float scale;          // × scale
+    const float* gate;    // × sigmoid(gate[row])
+    const float* addend;  // + rows of `width`
+    float cap;            // cap × tanh(value / cap)
+};
+
+// output[2 × row + i] = factors[i] × the sum of the squares in that row of inputs[i]. The grid is (rows, 2).
+struct MeanSquares {
+    const float* inputs[2];  // rows of widths[i]
+    int widths[2];
+    float factors[2];
+    float* output;
+    const int* rows;
 };
 
 // Products
 
+// Its result is the product × its scale + its bias.
 struct Matrix {
     const uint8_t* data;
     int64_t bytes;  // from one expert's or head's matrix to the next
@@ -54,7 +93,10 @@ struct Matrix {
     float* output;  // rows of `rows` floats
     int rows;
     WeightType type;
+    int bias_stride;      // floats from one expert's bias to the next, or 0 if they share one
+    const float* scales;  // one for each held expert or head, or just one; null for none
 };
+constexpr int most_joined_matrices = 4;
 
 struct ExpertRange {
     int begin;
@@ -79,9 +121,10 @@ struct Job {
 // The grid is (jobs, panels, heads). With `jobs`, each is one of those; with only `routes`, one visit;
 // otherwise the next few rows, of which each head has its own input and output.
 struct Product {
-    Matrix matrices[3];  // their panels follow each other; those that are not used have no rows
+    // Their panels follow each other. Those that are not used have no rows.
+    Matrix matrices[most_joined_matrices];
     Activations input;
-    // If it has a stride, it gets silu(matrices[0]) × matrices[1], after `lead` zeros. The grid's panels are
+    // If it has a stride, it gets matrices[1] gated by matrices[0], after `lead` zeros. The grid's panels are
     // then its groups.
     Activations gated;
     const int* rows;
@@ -91,6 +134,7 @@ struct Product {
     int visits_per_input;
     int lead;
     int block_rows;  // 32, or with no gate from 8 to 256. The launch chooses it.
+    Gating gating;
 };
 constexpr int product_warps = 8;
 constexpr int most_vector_rows = 8;  // that the matrix-vector kernels take
@@ -128,6 +172,9 @@ struct Cache {
     const int* page_table;
     int head_size;
     int quantised;
+    // Position p is in page first_page + p / cache_page_cells of the table. In a ring, the second term is
+    // taken modulo this. Cells outside all windows of a step may hold anything.
+    int ring_pages;
 };
 
 struct Place {
@@ -143,13 +190,22 @@ struct HeadPart {
     const float* norm;  // the weight of an RMS norm, or null
     int stride;         // from one head to the next
     int size;
+    int token_stride;     // 0 for the count of heads × `stride`
+    int unweighted_norm;  // whether there is an RMS norm though `norm` is null
+    // If not null, the norm is across heads: a token's mean square is mean_squares[token ×
+    // mean_square_stride], and `norm` has `size` weights for each head.
+    const float* mean_squares;
+    int mean_square_stride;
 };
 
-// Each is a part that stays as it is, and then one that is rotated.
+// Each is a part that is not rotated, and then one that is. Either may be empty, and each has its own norm.
 struct Heads {
     HeadPart plain;
     HeadPart rotated;
     int count;  // for each token
+    // Partial RoPE: so many of the last values of `rotated` share its norm, but are neither turned nor
+    // multiplied by `magnitude`.
+    int unturned;
 };
 
 // Normalises and rotates heads, and stores them for attention. The grid is (tokens, heads ÷ warps).
@@ -165,6 +221,9 @@ struct StoreHeads {
     float magnitude;
     float epsilon;
     int adjacent_pairs;
+    // If the period is not 0, queries are multiplied by 1 + growth × ln(1 + ⌊position / growth_period⌋).
+    float growth;
+    int growth_period;
 };
 
 // Queries of one sequence that attend together, to one part of its positions. They are numbered token × group
@@ -188,6 +247,7 @@ struct Attention {
     int tile_rows;       // 16, 32 or 64
     int tile_positions;  // likewise
     float scale;
+    int window;  // if not 0, a query at q sees the positions p with q − window < p ≤ q
 };
 constexpr int attention_warps = 8;
 constexpr int sum_tiles_per_warp = 4;
@@ -222,6 +282,81 @@ struct MergeSplits {
     int rows_per_token;  // 1, or one for each head
     int value_size;
     int lead;
+    const float* sinks;  // for each head, a logit that joins the softmax's denominator; or null
+    // If not null, results are multiplied by the sigmoid of
+    // gate[source row × gate_stride + head × gate_head_stride + column].
+    const float* gate;
+    int gate_stride;
+    int gate_head_stride;
+};
+
+// Recurrent layers
+
+// Consecutive tokens of one sequence, along which the state stays in registers.
+struct Chain {
+    int first;
+    int tokens;
+    int from;  // the slot that has the state before them, or −1 for zeros
+};
+
+// A step has one for each token. No step has more chains than tokens, so they share the table.
+struct StateStep {
+    Chain chain;  // the step's chain of this number, or one with no tokens
+    int to;       // the slot that gets the state after this token, or −1 for none
+};
+
+// output = silu(the causal convolution of each channel). The grid is (chains, parts of a row).
+struct Convolve {
+    const float* input;   // rows of `channels`
+    float* output;        // likewise. It may be the input.
+    const float* weight;  // [channel][tap], where the last tap is the current token's
+    float* states;        // in a slot, the last taps − 1 rows of the input, the oldest first
+    int64_t slot_floats;  // from one slot to the next
+    const StateStep* steps;
+    const int* rows;
+    int channels;
+    int taps;
+};
+constexpr int most_taps = 8;
+
+// The gated delta rule. For each value head, with q and k of unit length, and q then divided by √key_size:
+//   S ×= exp(decay_rates × softplus(alpha + alpha_bias));  S += k ⊗ sigmoid(beta) × (v − Sᵀk);  output = Sᵀq
+// The grid is (chains, value heads, value_size ÷ delta_columns).
+struct DeltaRule {
+    const float* input;        // rows of [q of all key heads | k likewise | v of all value heads]
+    const float* alpha;        // rows of `value_heads`
+    const float* beta;         // likewise
+    const float* alpha_bias;   // for each value head
+    const float* decay_rates;  // likewise, and negative
+    float* output;             // rows of value_heads × value_size. It is none of the inputs.
+    float* states;             // in a slot, [value head][value][key]
+    int64_t slot_floats;       // from one slot to the next
+    const StateStep* steps;
+    const int* rows;
+    int key_heads;
+    int value_heads;
+    int key_size;    // at most most_delta_key_size
+    int value_size;  // a multiple of delta_columns
+    // Value head j has key head j % key_heads if so, and otherwise j / (value_heads / key_heads).
+    int tiled;
+    float epsilon;  // under the root of a length
+};
+constexpr int most_delta_key_size = 256;
+constexpr int delta_columns = 16;  // of the state, for a block
+constexpr int column_lanes = 8;    // that share one of those
+constexpr int delta_threads = delta_columns * column_lanes;
+
+// What a block of the delta rule keeps in shared memory about the next few tokens.
+template <int key_size>
+struct alignas(16) StagedTokens {
+    static constexpr int count = delta_columns;
+
+    float queries[count][key_size];
+    float keys[count][key_size];
+    float values[count][delta_columns];
+    float decays[count];
+    float betas[count];
+    int targets[count];
 };
 
 // Experts
@@ -238,6 +373,8 @@ struct Route {
     int sigmoid;
     int normalized;
     float scale;
+    const float*
+        logit_bias;  // added before the scores are made, whereas `bias` only sways the choice; or null
 };
 constexpr int route_threads = 256;
 
@@ -258,6 +395,7 @@ constexpr int64_t most_jobs(int64_t visits, int64_t experts) {
 
 constexpr int most_members = 8;
 constexpr int sum_threads = 1024;
+constexpr int block_sum_bytes = 4 * sum_threads / warp_lanes;  // of shared memory
 // Before a mailbox's rows, each block has a flag.
 constexpr int most_waiting_blocks = 32;
 constexpr int flag_bytes = 256;
@@ -267,6 +405,7 @@ struct Term {
     const float* dense;
     const float* results;
     Routes routes;
+    const float* dense_gate;  // for each row a logit, by whose sigmoid `dense` is multiplied; or null
 };
 
 // Rows that a rank writes for the members of its stage, and reads from them. Each mailbox has two slots, used
@@ -310,7 +449,8 @@ struct CollectRows {
     int width;
 };
 
-// updated = stream + the sum + bias, and normed = its RMS norm × weight. Every part may be missing.
+// updated = (stream + term_scale × (the sum + bias)) × *updated_scale, and normed = its RMS norm × weight.
+// Every part may be missing, but a norm of anything but the stream itself needs `updated`.
 struct AddNorm {
     Term term;
     Exchange exchange;
@@ -327,7 +467,15 @@ struct AddNorm {
     int width;
     int sends;  // whether the term goes through the exchange, or is added to what comes out of it
     float epsilon;
+    float term_scale;            // 0 for 1
+    const float* updated_scale;  // one float
+    int unweighted_norm;         // whether there is a norm though `weight` is null
+    // If not null, the sum + bias first gets an RMS norm of its own with this weight, as in Gemma. The width
+    // is then at most most_normed_term_width.
+    const float* term_weight;
 };
+
+constexpr int most_normed_term_width = 12000;  // it waits in shared memory
 
 // Sampling
 

@@ -12,6 +12,7 @@ std::vector<Run> joined_runs(std::span<const Run> runs) {
     std::vector<Run> joined;
     for (const Run& run : runs) {
         const bool follows = !joined.empty() && joined.back().first_cell == run.first_cell &&
+                             joined.back().ring == run.ring &&
                              joined.back().position + joined.back().tokens == run.position;
         follows ? void(joined.back().tokens += run.tokens) : joined.push_back(run);
     }
@@ -21,15 +22,19 @@ std::vector<Run> joined_runs(std::span<const Run> runs) {
 }  // namespace
 
 AttentionWork divide_attention(std::span<const Run> runs, int group, int tile_rows, int64_t blocks,
-                               int64_t spare_results) {
+                               int64_t spare_results, Window window) {
     const std::vector<Run> joined = joined_runs(runs);
+    // The most that one tile of the run reads.
+    const auto positions_of = [&](const Run& run) {
+        const int64_t end = run.position + run.tokens;
+        const int64_t tile_tokens = std::min(run.tokens, divide_up(tile_rows, group));
+        return window.size > 0 ? std::min(end, window.size + tile_tokens - 1) : end;
+    };
     int64_t all_positions = 0;
     for (const Run& run : joined)
-        all_positions += divide_up(run.tokens * group, tile_rows) * (run.position + run.tokens);
+        all_positions += divide_up(run.tokens * group, tile_rows) * positions_of(run);
     int64_t share = std::max<int64_t>(split_positions, divide_up(all_positions, blocks));
-    const auto splits_of = [&](const Run& run) {
-        return std::max<int64_t>((run.position + run.tokens) / share, 1);
-    };
+    const auto splits_of = [&](const Run& run) { return std::max<int64_t>(positions_of(run) / share, 1); };
     const auto add_results = [&](int64_t sum, const Run& run) {
         return sum + (splits_of(run) - 1) * run.tokens;
     };
@@ -40,15 +45,15 @@ AttentionWork divide_attention(std::span<const Run> runs, int group, int tile_ro
         const int splits = static_cast<int>(splits_of(run));
         const int first = static_cast<int>(work.places.size()) * group;
         const int queries = static_cast<int>(run.tokens) * group;
+        const int first_page = window.ring_pages > 0 ? run.ring * window.ring_pages
+                                                     : static_cast<int>(run.first_cell / cache_page_cells);
         // The last tile comes first, since it has the most positions to attend to.
         for (int done = (queries - 1) / tile_rows * tile_rows; done >= 0; done -= tile_rows) {
             for (int split = 0; split < splits; ++split)
                 work.tiles.push_back({first + done, std::min(tile_rows, queries - done), split});
         }
         for (int64_t i = 0; i < run.tokens; ++i, work.results += splits) {
-            work.places.push_back({static_cast<int>(run.position + i),
-                                   static_cast<int>(run.first_cell / cache_page_cells), work.results,
-                                   splits});
+            work.places.push_back({static_cast<int>(run.position + i), first_page, work.results, splits});
         }
     }
     return work;

@@ -15,8 +15,14 @@ struct AttentionWork {
     int results = 0;  // one for each split of each token
 };
 
+// As in Attention and Cache. With a ring, a sequence's first page is Run::ring × ring_pages.
+struct Window {
+    int size = 0;
+    int ring_pages = 0;
+};
+
 // Splitting adds at most `blocks` tiles, and `spare_results`.
 AttentionWork divide_attention(std::span<const Run> runs, int group, int tile_rows, int64_t blocks,
-                               int64_t spare_results);
+                               int64_t spare_results, Window window = {});
 
 }  // namespace inspan::cuda

@@ -93,6 +93,17 @@ void Gpu::add_bias(const AddBias& parameters, int64_t rows) const {
     launch("add_bias", parameters, grid_of_quads(rows, parameters.width), row_threads);
 }
 
+void Gpu::elementwise(const Elementwise& parameters, int64_t rows) const {
+    const int64_t runs =
+        divide_up(parameters.width, parameters.norm_size > 0 ? parameters.norm_size : 4 * warp_lanes);
+    launch("elementwise", parameters, {rows, divide_up(runs, row_threads / warp_lanes)}, row_threads);
+}
+
+void Gpu::mean_squares(const MeanSquares& parameters, int64_t rows) const {
+    const int threads = threads_for(divide_up(std::ranges::max(parameters.widths), 4), sum_threads);
+    launch("mean_squares", parameters, {rows, 2}, threads, block_sum_bytes);
+}
+
 void Gpu::multiply(Product parameters, int64_t rows, int64_t heads) const {
     constexpr int threads = product_warps * warp_lanes;
     if (rows == 0) return;
@@ -147,6 +158,26 @@ void Gpu::merge_splits(const MergeSplits& parameters, int64_t rows) const {
            grid_of_quads(rows * parameters.rows_per_token, parameters.output.stride), row_threads);
 }
 
+void Gpu::convolve(const Convolve& parameters, int64_t chains) const {
+    if (parameters.taps > most_taps)
+        throw failure("the CUDA backend takes convolutions of up to {} taps, not {}", most_taps,
+                      parameters.taps);
+    launch("convolve", parameters, {chains, divide_up(parameters.channels, row_threads)}, row_threads);
+}
+
+void Gpu::delta_rule(const DeltaRule& parameters, int64_t chains) const {
+    if (parameters.key_size > most_delta_key_size || parameters.value_size % delta_columns != 0) {
+        throw failure(
+            "the CUDA backend's delta rule takes keys of up to {} values, and values in multiples of {}, not "
+            "{} and {}",
+            most_delta_key_size, delta_columns, parameters.key_size, parameters.value_size);
+    }
+    const bool is_wide = parameters.key_size > 128;
+    launch(is_wide ? "delta_rule_256" : "delta_rule_128", parameters,
+           {chains, parameters.value_heads, parameters.value_size / delta_columns}, delta_threads,
+           is_wide ? sizeof(StagedTokens<256>) : sizeof(StagedTokens<128>));
+}
+
 void Gpu::route(const Route& parameters, int64_t rows) const {
     launch("route", parameters, {rows}, threads_for(parameters.experts, route_threads),
            12 * parameters.experts);
@@ -168,8 +199,9 @@ void Gpu::collect_rows(const CollectRows& parameters, int64_t rows) const {
 }
 
 void Gpu::add_norm(const AddNorm& parameters, int64_t rows) const {
+    const int term_bytes = parameters.term_weight != nullptr ? 4 * parameters.width : 0;
     launch("add_norm", parameters, grid_of_exchange(parameters.exchange, rows),
-           threads_for(divide_up(parameters.width, 4), sum_threads), 4 * sum_threads / warp_lanes);
+           threads_for(divide_up(parameters.width, 4), sum_threads), block_sum_bytes + term_bytes);
 }
 
 void Gpu::find_candidates(const FindCandidates& parameters, int64_t rows) const {

@@ -27,6 +27,8 @@ public:
 
     void prepare(const Prepare& parameters, int64_t rows) const;
     void add_bias(const AddBias& parameters, int64_t rows) const;
+    void elementwise(const Elementwise& parameters, int64_t rows) const;
+    void mean_squares(const MeanSquares& parameters, int64_t rows) const;
     // The input must have halves for more than most_vector_rows, and only the other forms for fewer.
     void multiply(Product parameters, int64_t rows, int64_t heads = 1) const;
     void widen(const Widen& parameters, int64_t panels) const;
@@ -36,6 +38,10 @@ public:
     // It chooses tile_positions.
     void attend(Attention parameters, int64_t tiles, int64_t kv_heads) const;
     void merge_splits(const MergeSplits& parameters, int64_t rows) const;
+
+    // `chains` is the most that the table may have: the step's runs will do, or its rows.
+    void convolve(const Convolve& parameters, int64_t chains) const;
+    void delta_rule(const DeltaRule& parameters, int64_t chains) const;
 
     void route(const Route& parameters, int64_t rows) const;
     void group_visits(const GroupVisits& parameters) const;

@@ -89,14 +89,18 @@ void Links::disconnect() {
     exchanges_ = 0;
 }
 
-Exchange Links::plain_exchange(int64_t rows) const {
+Exchange Links::plain_exchange(int64_t rows, int exact_width) const {
+    if (exact_width > 0)
+        return {.members = 1,
+                .value_bytes = 4,
+                .row_bytes = static_cast<int>(4 * round_up(exact_width, group_values))};
     return {.members = 1, .value_bytes = sizes_.value_bytes(rows), .row_bytes = sizes_.row_bytes(rows)};
 }
 
 // With peer access a rank writes into each member's memory, and waits in its own. Otherwise it writes host
 // memory once, and each member reads that.
-Exchange Links::next_exchange(const uint32_t* sequence, uint32_t at_start, int64_t rows) {
-    Exchange exchange = plain_exchange(rows);
+Exchange Links::next_exchange(const uint32_t* sequence, uint32_t at_start, int64_t rows, int exact_width) {
+    Exchange exchange = plain_exchange(rows, exact_width);
     exchange.sequence = sequence;
     exchange.late = late_.at<uint32_t>();
     exchange.deadline_ns = static_cast<uint64_t>(1e9 * deadline_s_);
@@ -124,13 +128,14 @@ Exchange Links::next_exchange(const uint32_t* sequence, uint32_t at_start, int64
     return exchange;
 }
 
-void Links::start_sum(int half, const Term& term, const int* count, int64_t rows) {
+void Links::start_sum(int half, const Term& term, const int* count, int64_t rows, int exact_width) {
     Channel& channel = channels_[half];
     channel.slot = 1 - channel.slot;
-    Exchange& exchange = channel.arriving = plain_exchange(rows);
+    Exchange& exchange = channel.arriving = plain_exchange(rows, exact_width);
     exchange.sources[0] = exchange.targets[0] = channel.own.at(channel.slot * sizes_.term_bytes(half));
     exchange.readers[0] = 1;
-    gpu_.send_rows({.term = term, .exchange = exchange, .rows = count, .width = sizes_.width}, rows);
+    const int width = exact_width > 0 ? exact_width : sizes_.width;
+    gpu_.send_rows({.term = term, .exchange = exchange, .rows = count, .width = width}, rows);
     gpu_.stream().record(channel.encoded);
     down_.follow(channel.encoded);
     if (nccl_) {

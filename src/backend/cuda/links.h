@@ -35,7 +35,9 @@ public:
     // Exchanges are numbered on from step to step. `sequence` points to the count at the step's start.
     uint32_t exchanges() const { return exchanges_; }
     void set_exchanges(uint32_t count) { exchanges_ = count; }
-    Exchange next_exchange(const uint32_t* sequence, uint32_t at_start, int64_t rows);
+    // Here and in start_sum, an `exact_width` is for rows that are narrower than the model's, and stay floats
+    // whatever the wire.
+    Exchange next_exchange(const uint32_t* sequence, uint32_t at_start, int64_t rows, int exact_width = 0);
 
     // For the threads of the members in this process, not for their devices. Outside a graph it must come
     // between sending and any kernel that waits: a thread may block in the driver until its device is idle,
@@ -43,7 +45,7 @@ public:
     void wait_for_all();
 
     // Sends a term on its way. finish_sum gives what add_norm needs to add up the terms.
-    void start_sum(int half, const Term& term, const int* count, int64_t rows);
+    void start_sum(int half, const Term& term, const int* count, int64_t rows, int exact_width = 0);
     Exchange finish_sum(int half);
 
     // Waits for the GPU's stream. Throws if NCCL fails meanwhile, or if a kernel has given up on another
@@ -66,7 +68,7 @@ private:
 
     std::vector<const Links*> meet();
     void copy_terms(int half, Bytes bytes);
-    Exchange plain_exchange(int64_t rows) const;
+    Exchange plain_exchange(int64_t rows, int exact_width) const;
 
     const Gpu& gpu_;
     Endpoint& endpoint_;
