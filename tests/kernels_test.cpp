@@ -1,109 +1,17 @@
-// Every kernel against ggml's own operations, on every instruction set that this machine runs.
-#include <ggml-cpp.h>
-#include <ggml-cpu.h>
-
+// Attention, the operations between products and the wire's formats.
+#include <algorithm>
 #include <cstring>
-#include <random>
 
-#include "backend/cpu/pages.h"
-#include "formats/quant.h"
+#include "base/range.h"
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
-#include "kernels/instruction_set.h"
-#include "kernels/matrix.h"
 #include "kernels/wire_codec.h"
-#include "support/models.h"
+#include "support/kernels.h"
 
 namespace inspan::test {
 namespace {
 
-class Kernels : public testing::TestWithParam<std::string> {
-protected:
-    void SetUp() override { kernels::use_instruction_set(GetParam()); }
-    void TearDown() override { kernels::use_instruction_set(kernels::instruction_sets().front()); }
-
-    std::vector<float> noise(int64_t count, float deviation = 1) {
-        std::vector<float> values(count);
-        for (float& value : values) value = std::normal_distribution<float>(0, deviation)(random);
-        return values;
-    }
-
-    ggml_tensor* tensor(ggml_type type, const std::vector<float>& values, int64_t columns, int64_t rows = 1,
-                        int64_t planes = 1) {
-        ggml_tensor* result = ggml_new_tensor_3d(context(), type, columns, rows, planes);
-        encode_rows(type, values, columns, static_cast<std::byte*>(result->data));
-        return result;
-    }
-
-    std::span<const float> compute(ggml_tensor* result) {
-        ggml_cgraph* graph = ggml_new_graph_custom(context(), 16, false);
-        ggml_build_forward_expand(graph, result);
-        ggml_graph_compute_with_ctx(context(), graph, 1);
-        return {ggml_get_data_f32(result), static_cast<size_t>(ggml_nelements(result))};
-    }
-
-    double product_error(ggml_type type, const std::vector<float>& weights, const std::vector<float>& input,
-                         int64_t columns) {
-        const int64_t rows = std::ssize(weights) / columns;
-        const int64_t tokens = std::ssize(input) / columns;
-        ggml_tensor* stored = tensor(type, weights, columns, rows);
-        kernels::Matrix matrix{type, rows, columns};
-        Pages pages(matrix.bytes() + kernels::activations_bytes(tokens, columns) + 64, Pages::Size::small);
-        matrix.data = pages.take(matrix.bytes());
-        kernels::pack_rows(matrix, {0, rows}, static_cast<std::byte*>(stored->data));
-        const kernels::Activations activations{matrix.activation_format(), tokens, columns,
-                                               pages.take(kernels::activations_bytes(tokens, columns))};
-        kernels::prepare(activations, input.data(), {0, tokens});
-        std::vector<float> output(tokens * rows + 1, 7);
-        for (int64_t row = 0; row < rows; row += kernels::row_group) {
-            kernels::multiply(matrix, activations, {row, std::min(row + kernels::row_group, rows)},
-                              output.data());
-        }
-        EXPECT_EQ(output.back(), 7) << "wrote past the end";
-        output.pop_back();
-        return relative_error(
-            output, compute(ggml_mul_mat(context(), stored, tensor(GGML_TYPE_F32, input, columns, tokens))));
-    }
-
-    ggml_context* context() const { return owner.get(); }
-
-    ggml_context_ptr owner{ggml_init({256 * mebibyte, nullptr, false})};
-    std::mt19937 random{1};
-};
-
-// ggml rounds the activations of 16-bit products, and the steps of 32-value blocks, where we do not.
-const std::vector<std::pair<ggml_type, double>> product_limits = {
-    {GGML_TYPE_F32, 1e-11}, {GGML_TYPE_F16, 1e-6},  {GGML_TYPE_BF16, 3e-5}, {GGML_TYPE_Q4_0, 1e-6},
-    {GGML_TYPE_Q5_0, 1e-6}, {GGML_TYPE_Q8_0, 1e-6}, {GGML_TYPE_Q4_K, 1e-6}, {GGML_TYPE_Q5_K, 1e-6},
-    {GGML_TYPE_Q6_K, 1e-6}, {GGML_TYPE_Q3_K, 3e-4}, {GGML_TYPE_Q5_1, 3e-4}};
-
-TEST_P(Kernels, Multiply) {
-    for (const auto& [type, limit] : product_limits) {
-        for (const auto& [rows, tokens] : {std::pair{77, 1}, {5, 3}, {32, 33}, {45, 70}}) {
-            const int64_t columns =
-                ggml_blck_size(type) * (ggml_is_quantized(type) ? 1 + random() % 5 : 20 + random() % 90);
-            EXPECT_LT(product_error(type, noise(rows * columns), noise(tokens * columns), columns), limit)
-                << ggml_type_name(type) << " " << rows << "×" << columns << " by " << tokens;
-        }
-    }
-}
-
-TEST_P(Kernels, MultiplyManyLongRowsInSeveralPasses) {
-    EXPECT_LT(product_error(GGML_TYPE_Q4_K, noise(40 * 8192), noise(100 * 8192), 8192), 1e-6);
-}
-
-// Every weight and every input at its extreme is where 16-bit sums would saturate.
-TEST_P(Kernels, MultiplyExtremesWithoutOverflow) {
-    for (const auto& [type, limit] : product_limits) {
-        for (const float sign : {1.0F, -1.0F}) {
-            std::vector<float> weights(2 * 256);
-            for (size_t i = 0; i < weights.size(); ++i)
-                weights[i] = (i % 16 == 0 ? -1.0F : 0.99F) * (i < 256 ? 1.0F : -1.0F);
-            EXPECT_LT(product_error(type, weights, std::vector<float>(256, sign), 256), limit)
-                << ggml_type_name(type);
-        }
-    }
-}
+using Kernels = KernelTest;
 
 TEST_P(Kernels, Attend) {
     struct Case {
@@ -154,7 +62,98 @@ TEST_P(Kernels, Attend) {
     }
 }
 
-TEST_P(Kernels, NormaliseAddAndGate) {
+// Only the cells that the step may see are written, and the others hold NaN.
+TEST_P(Kernels, AttendWithinAWindowAndWithSinks) {
+    struct Case {
+        ggml_type type;
+        int64_t size, heads, positions, tokens, window, ring;
+        bool has_sinks;
+    };
+    for (const auto [type, size, heads, positions, tokens, window, ring, has_sinks] :
+         {Case{GGML_TYPE_F16, 64, 8, 1000, 1, 128, 256, true},
+          {GGML_TYPE_F16, 64, 3, 777, 129, 128, 256, true},
+          {GGML_TYPE_F16, 64, 1, 515, 6, 251, 256, false},
+          {GGML_TYPE_F16, 256, 2, 90, 70, 5, 0, false},
+          {GGML_TYPE_F16, 512, 4, 70, 2, 0, 0, true},
+          {GGML_TYPE_F16, 16, 1, 40, 40, 1, 256, true},
+          {GGML_TYPE_Q8_0, 32, 5, 1100, 33, 300, 512, false}}) {
+        const int64_t start = positions - tokens;
+        const int64_t oldest = window == 0 ? 0 : std::max<int64_t>(start + 1 - window, 0);
+        const int64_t seen = positions - oldest;
+        const std::vector<float> keys = noise(seen * size);
+        const std::vector<float> values = noise(seen * size);
+        const std::vector<float> queries = noise(tokens * heads * size, 2);
+        const std::vector<float> sinks = noise(heads, 6);
+        const size_t plane =
+            ggml_row_size(type, size) * (ring > 0 ? ring : round_up(positions, kernels::key_tile));
+        std::vector<std::byte> pool(2 * plane + kernels::cache_slack_bytes, std::byte{0xFF});
+        kernels::HeadCache cache{type, size, pool.data(), pool.data() + plane};
+        cache.window = window;
+        cache.ring_cells = ring;
+        for (int64_t i = 0; i < seen; ++i)
+            kernels::store_position(cache, oldest + i, &keys[i * size], &values[i * size]);
+        std::vector<float> output(queries.size());
+        kernels::attend(cache, {queries.data(), output.data(), heads * size, heads, tokens, start,
+                                has_sinks ? sinks.data() : nullptr});
+
+        std::vector<float> mask;
+        for (int64_t own = start; own < positions; ++own) {
+            for (int64_t other = oldest; other < positions; ++other)
+                mask.push_back(other <= own && (window == 0 || own - other < window) ? 0 : -INFINITY);
+        }
+        const auto as_stored = [&](const std::vector<float>& exact) {
+            return ggml_cast(context(), tensor(type, exact, size, seen), GGML_TYPE_F32);
+        };
+        ggml_tensor* by_head =
+            ggml_permute(context(), tensor(GGML_TYPE_F32, queries, size, heads, tokens), 0, 2, 1, 3);
+        ggml_tensor* weights =
+            ggml_soft_max_ext(context(), ggml_mul_mat(context(), as_stored(keys), by_head),
+                              tensor(GGML_TYPE_F32, mask, seen, tokens), cache.score_scale, 0);
+        if (has_sinks) ggml_soft_max_add_sinks(weights, tensor(GGML_TYPE_F32, sinks, heads));
+        ggml_tensor* mixed = ggml_mul_mat(
+            context(), ggml_cont(context(), ggml_transpose(context(), as_stored(values))), weights);
+        EXPECT_LT(
+            relative_error(output, compute(ggml_cont(context(), ggml_permute(context(), mixed, 0, 2, 1, 3)))),
+            1e-8)
+            << positions;
+    }
+}
+
+TEST_P(Kernels, GatesAndSoftCap) {
+    const std::vector<float> gates = noise(333, 6);
+    const std::vector<float> ups = noise(333, 6);
+    ggml_tensor* first = tensor(GGML_TYPE_F32, gates, 333);
+    ggml_tensor* second = tensor(GGML_TYPE_F32, ups, 333);
+    const auto gated = [&](Gating gating) {
+        std::vector<float> output = ups;
+        kernels::gate(gating, gates.data(), output.data(), 333, output.data());
+        return output;
+    };
+    using enum Gating::Kind;
+    EXPECT_LT(relative_error(gated({silu}), compute(ggml_swiglu_split(context(), first, second))), 1e-12);
+    EXPECT_LT(relative_error(gated({sigmoid}),
+                             compute(ggml_mul(context(), ggml_sigmoid(context(), first), second))),
+              1e-12);
+    EXPECT_LT(relative_error(gated({clamped_silu, 7}),
+                             compute(ggml_swiglu_oai(context(), first, second, 1.702F, 7))),
+              1e-12);
+
+    // ggml looks GELU up in a table of 16-bit values.
+    std::vector<float> expected;
+    for (size_t i = 0; i < gates.size(); ++i) {
+        const double g = gates[i];
+        expected.push_back(g * (1 + std::tanh(std::sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))) / 2 *
+                           ups[i]);
+    }
+    EXPECT_LT(relative_error(gated({gelu}), expected), 1e-12);
+
+    std::vector<float> capped = gates;
+    kernels::soft_cap(capped.data(), 0.1F, 333, capped.data());
+    ggml_tensor* ratio = ggml_tanh(context(), ggml_scale(context(), first, 10));
+    EXPECT_LT(relative_error(capped, compute(ggml_scale(context(), ratio, 0.1F))), 1e-12);
+}
+
+TEST_P(Kernels, NormaliseAndAdd) {
     for (const int64_t count : {1, 15, 64, 333}) {
         const std::vector<float> a = noise(count, count == 64 ? 100 : 3);
         const std::vector<float> b = noise(count);
@@ -167,8 +166,8 @@ TEST_P(Kernels, NormaliseAddAndGate) {
                   1e-12);
         kernels::add((output = a).data(), b.data(), count);
         EXPECT_EQ(relative_error(output, compute(ggml_add(context(), first, second))), 0);
-        kernels::swiglu((output = a).data(), b.data(), count);
-        EXPECT_LT(relative_error(output, compute(ggml_swiglu_split(context(), first, second))), 1e-12);
+        kernels::rms_norm(a.data(), nullptr, count, 1e-2F, output.data());
+        EXPECT_LT(relative_error(output, compute(ggml_rms_norm(context(), first, 1e-2F))), 1e-12);
     }
 }
 
@@ -208,8 +207,7 @@ TEST_P(Kernels, WireFormatsKeepValuesBeyondTheRangeOfF16) {
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::ValuesIn(kernels::instruction_sets()),
-                         [](const auto& each) { return each.param; });
+ON_EACH_INSTRUCTION_SET(Kernels);
 
 }  // namespace
 }  // namespace inspan::test

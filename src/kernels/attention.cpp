@@ -39,6 +39,10 @@ int64_t position_bytes(const HeadCache& cache) {
     return cache.type == GGML_TYPE_F16 ? cache.head_size * 2 : cache.head_size / q8_values * q8_bytes;
 }
 
+int64_t cell_of(const HeadCache& cache, int64_t position) {
+    return cache.ring_cells == 0 ? position : position % cache.ring_cells;
+}
+
 // keys[dimension][position of the chunk], for the tiles that `count` positions touch.
 void widen_keys(const HeadCache& cache, int64_t first, int64_t count, float* keys) {
     for (int64_t column = 0; column < count; column += lanes) {
@@ -137,12 +141,13 @@ struct StoredKeys : StoredValues {
 };
 
 // For each row of a band: result = result × keep + left · right, where `result` has as many columns as
-// `right`. A null `keep` overwrites.
+// `right`. A null `keep` overwrites. Only the rows `depth` of `right` count, and only the strips that
+// `wanted` touches are written.
 template <class Right>
-HWY_INLINE void multiply_band(const float* HWY_RESTRICT left, int64_t left_stride, Right right, int64_t depth,
-                              const float* keep, float* HWY_RESTRICT result) {
+HWY_INLINE void multiply_band(const float* HWY_RESTRICT left, int64_t left_stride, Right right, Range depth,
+                              Range wanted, const float* keep, float* HWY_RESTRICT result) {
     const int64_t columns = right.columns;
-    for (int64_t column = 0; column < columns; column += strip) {
+    for (int64_t column = wanted.begin / strip * strip; column < wanted.end; column += strip) {
         Floats sums[band][strip_vectors];
         UNROLLED for (int r = 0; r < band; ++r) {
             UNROLLED for (int v = 0; v < strip_vectors; ++v) {
@@ -151,7 +156,7 @@ HWY_INLINE void multiply_band(const float* HWY_RESTRICT left, int64_t left_strid
                     keep == nullptr ? hn::Zero(f32) : hn::Mul(hn::Load(f32, old), hn::Set(f32, keep[r]));
             }
         }
-        for (int64_t k = 0; k < depth; ++k) {
+        for (int64_t k = depth.begin; k < depth.end; ++k) {
             right.prefetch(k, column);
             Floats row[strip_vectors];
             UNROLLED for (int v = 0; v < strip_vectors; ++v) row[v] = right.at(k, column, v);
@@ -183,16 +188,27 @@ HWY_INLINE Floats power_of_two(Floats x) {
     return hn::Mul(sum, hn::BitCast(f32, hn::ShiftLeft<23>(hn::BitCast(u32, shifted))));
 }
 
+// The places in the chunk at `first` that lie among `positions`.
+HWY_INLINE Range in_chunk(Range positions, int64_t first) {
+    return {std::clamp<int64_t>(positions.begin - first, 0, chunk),
+            std::clamp<int64_t>(positions.end - first, 0, chunk)};
+}
+
+HWY_INLINE void fill_outside(Range visible, float value, float* scores) {
+    std::fill(scores, scores + visible.begin, value);
+    std::fill(scores + visible.end, scores + chunk, value);
+}
+
 // Scores are in powers of two.
 struct RunningSoftmax {
     Floats total;
     float largest;
-    int64_t positions;  // that this row may see
+    Range positions;  // that this row may see
 
     // Turns a chunk's scores into weights. Returns the factor by which earlier weights shrink.
     HWY_INLINE float absorb(float* scores, int64_t first) {
-        const int64_t visible = std::clamp<int64_t>(positions - first, 0, chunk);
-        std::fill(scores + visible, scores + chunk, -INFINITY);
+        const Range visible = in_chunk(positions, first);
+        fill_outside(visible, -INFINITY, scores);
         Floats highest = hn::Load(f32, scores);
         UNROLLED for (int i = lanes; i < chunk; i += lanes) highest =
             hn::Max(highest, hn::Load(f32, scores + i));
@@ -209,7 +225,7 @@ struct RunningSoftmax {
             sum = hn::Add(sum, weight);
         }
         total = sum;
-        std::fill(scores + visible, scores + chunk, 0.0F);
+        fill_outside(visible, 0, scores);
         return keep;
     }
 };
@@ -226,16 +242,29 @@ struct Block {
     template <class Keys, class Values>
     HWY_NOINLINE void absorb(Keys keys, Values values, int64_t first) const {
         for (int64_t r = 0; r < rows; r += band) {
-            const int64_t visible = std::min(chunk, softmax[r + band - 1].positions - first);
-            if (visible <= 0) continue;
+            // Other cells can hold anything, and even a weight of 0 would not undo a NaN.
+            const Range visible =
+                in_chunk({softmax[r].positions.begin, softmax[r + band - 1].positions.end}, first);
+            if (visible.size() == 0) continue;
             HWY_ALIGN float scores[band * chunk];
             float keep[band];
-            multiply_band(queries + r * stride, stride, keys, head_size, nullptr, scores);
+            multiply_band(queries + r * stride, stride, keys, {0, head_size}, visible, nullptr, scores);
             for (int i = 0; i < band; ++i) keep[i] = softmax[r + i].absorb(scores + i * chunk, first);
-            multiply_band(scores, chunk, values, visible, keep, sums + r * values.columns);
+            multiply_band(scores, chunk, values, visible, {0, values.columns}, keep,
+                          sums + r * values.columns);
         }
     }
 };
+
+// A sink is a position with no value, which every query has already seen.
+HWY_INLINE RunningSoftmax begin_softmax(const HeadCache& cache, const Queries& queries, int64_t row) {
+    const int64_t end = queries.first_position + row / queries.heads + 1;
+    const Range positions{cache.window == 0 ? 0 : std::max<int64_t>(end - cache.window, 0), end};
+    constexpr float lowest = std::numeric_limits<float>::lowest();
+    if (queries.sinks == nullptr) return {hn::Zero(f32), lowest, positions};
+    const float sink = queries.sinks[row % queries.heads] * std::numbers::log2e_v<float>;
+    return {hn::Set(f32, 1.0F / lanes), std::max(sink, lowest), positions};
+}
 
 // A row is one head of one token; `rows` counts them token by token.
 void attend_rows(const HeadCache& cache, const Queries& queries, Range rows) {
@@ -261,28 +290,29 @@ void attend_rows(const HeadCache& cache, const Queries& queries, Range rows) {
         for (int64_t d = 0; d < size; d += lanes) {
             hn::Store(hn::Mul(hn::LoadN(f32, query + d, size - d), scale), f32, scaled + r * stride + d);
         }
-        softmax[r] = {hn::Zero(f32), std::numeric_limits<float>::lowest(),
-                      queries.first_position + row / queries.heads + 1};
+        softmax[r] = begin_softmax(cache, queries, row);
     }
     std::fill_n(sums, padded_rows * value_stride, 0.0F);
 
-    const int64_t positions = softmax[padded_rows - 1].positions;
+    const int64_t end = softmax[padded_rows - 1].positions.end;
     const Block block{padded_rows, size, stride, scaled, sums, softmax};
     const bool direct =
         padded_rows <= 2 * band && cache.type == GGML_TYPE_F16 && cache.values != nullptr && size == stride;
-    for (int64_t first = 0; first < positions; first += chunk) {
-        const int64_t count = std::min(chunk, positions - first);
-        if (direct && count == chunk) {
-            block.absorb(StoredKeys{{reinterpret_cast<const Half*>(cache.keys) + first * size, chunk, size}},
-                         StoredValues{reinterpret_cast<const Half*>(cache.values) + first * size, size},
+    for (int64_t first = softmax[0].positions.begin / chunk * chunk; first < end; first += chunk) {
+        const int64_t count = std::min(chunk, end - first);
+        const int64_t cell = cell_of(cache, first);
+        // A strip must not reach beyond the cache's last tile.
+        if (direct && round_up(count, strip) <= round_up(count, key_tile)) {
+            block.absorb(StoredKeys{{reinterpret_cast<const Half*>(cache.keys) + cell * size, chunk, size}},
+                         StoredValues{reinterpret_cast<const Half*>(cache.values) + cell * size, size},
                          first);
             continue;
         }
-        widen_keys(cache, first, count, keys);
+        widen_keys(cache, cell, count, keys);
         if (cache.values == nullptr) {
             transpose_keys(keys, cache.value_size, count, values, value_stride);
         } else {
-            widen_values(cache, first, count, values, value_stride);
+            widen_values(cache, cell, count, values, value_stride);
         }
         block.absorb(Widened{keys, chunk}, Widened{values, value_stride}, first);
     }
@@ -324,10 +354,11 @@ void store_spaced(const HeadCache& cache, const float* source, std::byte* target
 }  // namespace
 
 void store_key_and_value(const HeadCache& cache, int64_t position, const float* key, const float* value) {
-    const int64_t lane = position % key_tile;
-    store_spaced(cache, key, cache.keys + (position - lane) * position_bytes(cache), lane, key_tile);
+    const int64_t cell = cell_of(cache, position);
+    const int64_t lane = cell % key_tile;
+    store_spaced(cache, key, cache.keys + (cell - lane) * position_bytes(cache), lane, key_tile);
     if (cache.values != nullptr)
-        store_spaced(cache, value, cache.values + position * position_bytes(cache), 0, 1);
+        store_spaced(cache, value, cache.values + cell * position_bytes(cache), 0, 1);
 }
 
 void attend_all(const HeadCache& cache, const Queries& queries) {

@@ -6,58 +6,91 @@
 #define HWY_TARGET_INCLUDE "kernels/elementwise.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/vectors-inl.h"
-// After highway.h, which they need.
-#include <hwy/contrib/algo/transform-inl.h>
-#include <hwy/contrib/math/math-inl.h>
+#include "kernels/sigmoid-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace inspan::kernels::HWY_NAMESPACE {
+namespace {
 
-void normalise(const float* input, const float* weight, int64_t count, float epsilon, float* output) {
-    Floats squares = hn::Zero(f32);
-    hn::Foreach(f32, input, count, hn::Zero(f32),
-                [&](auto, Floats x) HWY_ATTR { squares = hn::MulAdd(x, x, squares); });
-    const Floats scale = hn::Set(f32, 1 / std::sqrt(hn::ReduceSum(f32, squares) / count + epsilon));
-    for (int64_t i = 0; i < count; i += lanes) {
-        const Floats scaled = hn::Mul(hn::LoadN(f32, input + i, count - i), scale);
-        hn::StoreN(hn::Mul(scaled, hn::LoadN(f32, weight + i, count - i)), f32, output + i, count - i);
-    }
-}
-
-void add_to(float* target, const float* addend, int64_t count) {
-    hn::Transform1(f32, target, count, addend,
-                   [](auto, Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); });
-}
-
-void add_scaled_to(float* target, float factor, const float* addend, int64_t count) {
-    hn::Transform1(f32, target, count, addend, [factor](auto, Floats a, Floats b) HWY_ATTR {
-        return hn::MulAdd(b, hn::Set(f32, factor), a);
+template <class Join>
+HWY_INLINE void join_each(const float* first, const float* second, int64_t count, float* output, Join join) {
+    for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+        part.store(join(part.load(first + i), part.load(second + i)), output + i);
     });
 }
 
-void gate_by(float* gate, const float* up, int64_t count) {
-    hn::Transform1(f32, gate, count, up, [](auto, Floats x, Floats y) HWY_ATTR {
-        // Beyond ±80 the sigmoid is 0 or 1 anyway, and the exponential would leave the normal floats.
-        const Floats decay = hn::Exp(f32, hn::Clamp(hn::Neg(x), hn::Set(f32, -80), hn::Set(f32, 80)));
-        return hn::Div(hn::Mul(x, y), hn::Add(hn::Set(f32, 1), decay));
+}  // namespace
+
+float add_squares(const float* input, int64_t count) {
+    Floats squares = hn::Zero(f32);
+    for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+        const Floats x = part.load(input + i);
+        squares = hn::MulAdd(x, x, squares);
+    });
+    return hn::ReduceSum(f32, squares);
+}
+
+void scale_by(const float* input, float factor, const float* weight, int64_t count, float* output) {
+    for_vectors(count, [=](int64_t i, auto part) HWY_ATTR {
+        const Floats scaled = hn::Mul(part.load(input + i), hn::Set(f32, factor));
+        part.store(weight == nullptr ? scaled : hn::Mul(scaled, part.load(weight + i)), output + i);
+    });
+}
+
+void add_to(float* target, const float* addend, int64_t count) {
+    join_each(target, addend, count, target, [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); });
+}
+
+void add_scaled_to(float* target, float factor, const float* addend, int64_t count) {
+    join_each(target, addend, count, target,
+              [factor](Floats a, Floats b) HWY_ATTR { return hn::MulAdd(b, hn::Set(f32, factor), a); });
+}
+
+void cap_softly(const float* input, float cap, int64_t count, float* output) {
+    for_vectors(count, [=](int64_t i, auto part) HWY_ATTR {
+        const Floats ratio = hn::Mul(part.load(input + i), hn::Set(f32, 1 / cap));
+        part.store(hn::Mul(hn::Tanh(f32, ratio), hn::Set(f32, cap)), output + i);
+    });
+}
+
+void gate_by(Gating gating, const float* gate, const float* up, int64_t count, float* output) {
+    join_each(gate, up, count, output, [gating](Floats g, Floats u) HWY_ATTR {
+        Floats logit = g;
+        switch (gating.kind) {
+            case Gating::Kind::silu: u = hn::Mul(g, u); break;
+            case Gating::Kind::sigmoid: break;
+            case Gating::Kind::gelu: {
+                // (1 + tanh x) / 2 = sigmoid 2x, and this is 2 √(2/π).
+                constexpr float slope = 1.59576912F;
+                const Floats square = hn::Mul(g, g);
+                logit = hn::Mul(g, hn::MulAdd(square, hn::Set(f32, slope * 0.044715F), hn::Set(f32, slope)));
+                u = hn::Mul(g, u);
+                break;
+            }
+            case Gating::Kind::clamped_silu: {
+                const Floats limit = hn::Set(f32, gating.limit);
+                g = hn::Min(g, limit);
+                logit = hn::Mul(g, hn::Set(f32, Gating::clamped_slope));
+                u = hn::Mul(g, hn::Add(hn::Clamp(u, hn::Neg(limit), limit), hn::Set(f32, 1)));
+                break;
+            }
+        }
+        return times_sigmoid(u, logit);
     });
 }
 
 void rotate_head(float* head, const float* cosines, const float* sines, int64_t size, bool adjacent_pairs) {
     const int64_t end = adjacent_pairs ? size : size / 2;
-    for (int64_t i = 0; i < end; i += lanes) {
+    for_vectors(end, [=](int64_t i, auto part) HWY_ATTR {
         const auto store_rotated = [&](int64_t at, Floats own, Floats partner) HWY_ATTR {
-            const Floats turned = hn::Mul(partner, hn::LoadN(f32, sines + at, end - i));
-            hn::StoreN(hn::MulAdd(own, hn::LoadN(f32, cosines + at, end - i), turned), f32, head + at,
-                       end - i);
+            const Floats turned = hn::Mul(partner, part.load(sines + at));
+            part.store(hn::MulAdd(own, part.load(cosines + at), turned), head + at);
         };
-        const Floats first = hn::LoadN(f32, head + i, end - i);
-        const Floats second =
-            adjacent_pairs ? hn::Reverse2(f32, first) : hn::LoadN(f32, head + end + i, end - i);
+        const Floats first = part.load(head + i);
+        const Floats second = adjacent_pairs ? hn::Reverse2(f32, first) : part.load(head + end + i);
         store_rotated(i, first, second);
         if (!adjacent_pairs) store_rotated(end + i, second, first);
-    }
+    });
 }
 
 }  // namespace inspan::kernels::HWY_NAMESPACE
@@ -66,14 +99,24 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace inspan::kernels {
 
-HWY_EXPORT(normalise);
+HWY_EXPORT(add_squares);
+HWY_EXPORT(scale_by);
+HWY_EXPORT(cap_softly);
 HWY_EXPORT(add_to);
 HWY_EXPORT(add_scaled_to);
 HWY_EXPORT(gate_by);
 HWY_EXPORT(rotate_head);
 
+float sum_of_squares(const float* input, int64_t count) {
+    return HWY_DYNAMIC_DISPATCH(add_squares)(input, count);
+}
+
+void scale(const float* input, float factor, const float* weight, int64_t count, float* output) {
+    HWY_DYNAMIC_DISPATCH(scale_by)(input, factor, weight, count, output);
+}
+
 void rms_norm(const float* input, const float* weight, int64_t count, float epsilon, float* output) {
-    HWY_DYNAMIC_DISPATCH(normalise)(input, weight, count, epsilon, output);
+    scale(input, 1 / std::sqrt(sum_of_squares(input, count) / count + epsilon), weight, count, output);
 }
 
 void add(float* target, const float* addend, int64_t count) {
@@ -84,8 +127,16 @@ void add_scaled(float* target, float factor, const float* addend, int64_t count)
     HWY_DYNAMIC_DISPATCH(add_scaled_to)(target, factor, addend, count);
 }
 
+void soft_cap(const float* input, float cap, int64_t count, float* output) {
+    HWY_DYNAMIC_DISPATCH(cap_softly)(input, cap, count, output);
+}
+
+void gate(Gating gating, const float* gate, const float* up, int64_t count, float* output) {
+    HWY_DYNAMIC_DISPATCH(gate_by)(gating, gate, up, count, output);
+}
+
 void swiglu(float* gate, const float* up, int64_t count) {
-    HWY_DYNAMIC_DISPATCH(gate_by)(gate, up, count);
+    kernels::gate({}, gate, up, count, gate);
 }
 
 void rotate(float* head, const float* cosines, const float* sines, int64_t size, bool adjacent_pairs) {

@@ -246,7 +246,8 @@ struct FloatBlocks {
 template <class Kernel, bool single>
 HWY_NOINLINE void multiply_tile(const std::byte* strip, int64_t blocks,
                                 const typename Kernel::Input* HWY_RESTRICT input, int64_t tokens,
-                                float* HWY_RESTRICT output, int64_t output_stride, int64_t rows_left) {
+                                float* HWY_RESTRICT output, int64_t output_stride, int64_t rows_left,
+                                float scale) {
     if constexpr (single) tokens = 1;
     Totals totals;
     for (int64_t t = 0; t < tokens; ++t) {
@@ -256,7 +257,8 @@ HWY_NOINLINE void multiply_tile(const std::byte* strip, int64_t blocks,
         Kernel::add_block({strip, single}, input + block * tokens, tokens, totals);
     for (int64_t t = 0; t < tokens; ++t) {
         for (int p = 0; p < panels && p * lanes < rows_left; ++p) {
-            hn::StoreN(totals[t][p], f32, output + t * output_stride + p * lanes, rows_left - p * lanes);
+            hn::StoreN(hn::Mul(totals[t][p], hn::Set(f32, scale)), f32,
+                       output + t * output_stride + p * lanes, rows_left - p * lanes);
         }
     }
 }
@@ -275,7 +277,7 @@ void multiply_with(const Matrix& matrix, const Activations& input, Range rows, f
                 const auto tile =
                     input.tile_size(token) == 1 ? multiply_tile<Kernel, true> : multiply_tile<Kernel, false>;
                 tile(matrix.data + row * row_bytes, blocks, input.tile<Input>(token), input.tile_size(token),
-                     output + token * stride + row, stride, rows.end - row);
+                     output + token * stride + row, stride, rows.end - row, matrix.scale);
             }
         }
     }
@@ -288,6 +290,7 @@ void multiply_decoded(const Matrix& matrix, const Activations& input, Range rows
     std::vector<float> row_values(matrix.columns);
     std::vector<std::byte> group(row_group * decoded.row_bytes());
     decoded.data = group.data();
+    decoded.scale = matrix.scale;
     for (int64_t first = rows.begin; first < rows.end; first += row_group) {
         const int64_t count = std::min(row_group, rows.end - first);
         for (int64_t row = 0; row < count; ++row) {

@@ -52,6 +52,27 @@ HWY_INLINE Floats load_widened(const void* source) {
     }
 }
 
+struct WholeVector {
+    static HWY_INLINE Floats load(const float* source) { return hn::LoadU(f32, source); }
+    static HWY_INLINE void store(Floats values, float* target) { hn::StoreU(values, f32, target); }
+};
+
+struct PartOfVector {
+    size_t count;
+
+    HWY_INLINE Floats load(const float* source) const { return hn::LoadN(f32, source, count); }
+    HWY_INLINE void store(Floats values, float* target) const { hn::StoreN(values, f32, target, count); }
+};
+
+// Calls visit(offset, part) for each vector of `count` floats. Only the last pays for partial loads and
+// stores.
+template <class Visit>
+HWY_INLINE void for_vectors(int64_t count, Visit visit) {
+    int64_t offset = 0;
+    for (; offset + lanes <= count; offset += lanes) visit(offset, WholeVector());
+    if (offset < count) visit(offset, PartOfVector{static_cast<size_t>(count - offset)});
+}
+
 // The largest magnitude among `count` values, a multiple of the lanes.
 HWY_INLINE float largest_magnitude(const float* values, int count) {
     Floats largest = hn::Zero(f32);
