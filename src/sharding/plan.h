@@ -51,7 +51,7 @@ struct Stage {
 // What the ranks of a stage do with a step's tokens, when they hold different experts.
 enum class ExpertForm {
     mirrored,  // each has all tokens and a part of the heads, and they sum their results
-    split,     // each has its own sequences and all heads, and tokens travel to their experts
+    data_parallel_attention,  // each has its own sequences and all heads, and tokens travel to their experts
 };
 
 constexpr std::string_view form_name(ExpertForm form) {
