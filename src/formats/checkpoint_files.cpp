@@ -1,7 +1,9 @@
 #include "formats/checkpoint_files.h"
 
+#include <set>
+
 #include "base/error.h"
-#include "base/range.h"
+#include "formats/quantized_layouts.h"
 
 namespace inspan {
 namespace {
@@ -20,59 +22,66 @@ std::string text_model_name(std::string name) {
     return name;
 }
 
-std::array<int64_t, 2> fp8_block_of(const Fields& config) {
-    const Json sizes = config.object("quantization_config").list("weight_block_size");
-    if (sizes.empty()) return {};
-    const auto is_size = [](const Json& size) {
-        return size.is_number_unsigned() && size > 0 && size <= 1 << 20;
-    };
-    if (sizes.size() != 2 || !std::ranges::all_of(sizes, is_size))
-        throw bad_input("{}: 'weight_block_size' must be two positive whole numbers", config.origin());
-    return {sizes[0], sizes[1]};
+// For engines that quantise activations or the KV cache by fixed scales.
+bool is_for_activations(std::string_view name) {
+    return std::ranges::any_of(
+        std::array{".input_scale", ".input_global_scale", ".input_zero_point", "activation_scale",
+                   ".output_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
+                   ".k_zero_point", ".v_zero_point"},
+        [&](std::string_view end) { return name.ends_with(end); });
+}
+
+CheckpointFiles::Tensor describe_quantized(const QuantizedMatrix& matrix) {
+    const std::optional<ggml_type> own = matrix.type_of_codes();
+    const ggml_type wide =
+        matrix.inputs() % ggml_blck_size(GGML_TYPE_Q8_0) == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+    return {matrix.shape, own.value_or(wide), own.has_value(), matrix.scale,
+            matrix.code != QuantizedMatrix::Code::e4m3};
 }
 
 }  // namespace
 
-CheckpointFiles::CheckpointFiles(const Path& folder, const Fields& config)
-    : files_(folder), fp8_block_(fp8_block_of(config)) {
+CheckpointFiles::CheckpointFiles(Safetensors files, const Fields& config) : files_(std::move(files)) {
+    const QuantizationConfig quantization = read_quantization_config(config);
+    const auto add = [&](const std::string& stored, const Tensor& tensor) {
+        std::string name = text_model_name(stored);
+        if (!tensors_.emplace(name, tensor).second)
+            throw bad_input("{} has the tensor {} in two forms", files_.origin(), name);
+        return name;
+    };
+    std::set<std::string> folded;
     for (const auto& [stored, entry] : files_.entries()) {
-        if (is_outside_text_model(stored) || stored.ends_with("_scale_inv")) continue;
-        Tensor tensor{entry.shape, entry.type};
-        if (entry.is_fp8()) {
-            const auto scales = files_.entries().find(stored + "_scale_inv");
-            if (fp8_block_[0] == 0 || entry.shape.size() != 2 || scales == files_.entries().end() ||
-                scales->second.shape != std::vector{divide_up(entry.shape[0], fp8_block_[0]),
-                                                    divide_up(entry.shape[1], fp8_block_[1])}) {
-                throw bad_input(
-                    "{}: the tensor {} is FP8, but lacks a scale for each 'weight_block_size' of config.json",
-                    folder.string(), stored);
-            }
-            tensor.type =
-                entry.shape[1] % ggml_blck_size(GGML_TYPE_Q8_0) == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+        if (is_outside_text_model(stored) || is_for_activations(stored)) {
+            folded.insert(stored);
+        } else if (const auto found = recognize_quantized(files_, entry, quantization)) {
+            quantized_[add(found->name, describe_quantized(found->matrix))] = found->matrix;
+            folded.insert(stored);
+            folded.insert(found->companions.begin(), found->companions.end());
         }
-        tensors_[text_model_name(stored)] = tensor;
-        stored_names_[text_model_name(stored)] = stored;
+    }
+    for (const auto& [stored, entry] : files_.entries()) {
+        if (folded.contains(stored)) continue;
+        if (!entry.is_plain()) {
+            throw bad_input(
+                "{}: the tensor {} is {}, in a layout that cannot be imported; use the BF16 checkpoint, or a "
+                "GGUF file",
+                files_.origin(), stored, entry.dtype);
+        }
+        plain_[add(stored, {entry.shape, entry.type})] = &entry;
     }
 }
 
 void CheckpointFiles::read(const std::string& name, int64_t first, std::span<float> values) const {
-    const std::string& stored = stored_names_.at(name);
-    const Safetensors::Entry& entry = files_.entries().at(stored);
-    files_.read(entry, first, values);
-    if (!entry.is_fp8()) return;
-    const int64_t columns = entry.shape.back();
-    const auto [block_rows, block_columns] = fp8_block_;
-    std::vector<float> scales(divide_up(columns, block_columns));
-    for (int64_t row = first / columns; !values.empty(); ++row, values = values.subspan(columns)) {
-        files_.read(files_.entries().at(stored + "_scale_inv"), row / block_rows * std::ssize(scales),
-                    scales);
-        for (int64_t i = 0; i < columns; ++i) values[i] *= scales[i / block_columns];
-    }
+    if (const auto found = plain_.find(name); found != plain_.end())
+        return files_.read(*found->second, first, values);
+    const QuantizedMatrix& matrix = quantized_.at(name);
+    reader_.read_values(matrix, {first / matrix.inputs(), (first + std::ssize(values)) / matrix.inputs()},
+                        values);
 }
 
-void CheckpointFiles::read_blocks(const std::string& name, int64_t /*first_row*/, int64_t /*rows*/,
-                                  std::byte* /*blocks*/) const {
-    throw failure("the tensor {} has no codes to keep", name);
+void CheckpointFiles::read_blocks(const std::string& name, int64_t first_row, int64_t rows,
+                                  std::byte* blocks) const {
+    reader_.read_blocks(quantized_.at(name), {first_row, first_row + rows}, blocks);
 }
 
 }  // namespace inspan

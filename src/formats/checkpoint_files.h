@@ -1,7 +1,7 @@
 // A checkpoint's tensors as the unquantised text model has them, however its files store them.
 #pragma once
 
-#include "formats/safetensors.h"
+#include "formats/quantized_matrix.h"
 
 namespace inspan {
 
@@ -17,7 +17,9 @@ public:
     };
 
     // `config` is the whole config.json.
-    CheckpointFiles(const Path& folder, const Fields& config);
+    CheckpointFiles(const Path& folder, const Fields& config)
+        : CheckpointFiles(Safetensors(folder), config) {}
+    CheckpointFiles(Safetensors files, const Fields& config);
 
     // By names such as "model.layers.0.mlp.up_proj.weight". Any "language_model." is removed, scales and zero
     // points are folded in, and the tensors for vision, audio and multi-token prediction are left out.
@@ -31,8 +33,9 @@ public:
 private:
     Safetensors files_;
     std::map<std::string, Tensor> tensors_;
-    std::map<std::string, std::string> stored_names_;
-    std::array<int64_t, 2> fp8_block_{};  // the rows and columns that share a scale
+    std::map<std::string, const Safetensors::Entry*> plain_;
+    std::map<std::string, QuantizedMatrix> quantized_;
+    QuantizedReader reader_{files_};
 };
 
 }  // namespace inspan
