@@ -62,10 +62,10 @@ private:
 void check_gguf_vocabulary(const ModelFile& model) {
     const std::string origin = model.path().string();
     const std::string kind = model.metadata().text("tokenizer.ggml.model");
-    if (kind != "gpt2" && kind != "llama") {
+    if (kind != "gpt2" && kind != "llama" && kind != "gemma4") {
         throw bad_input(
-            "{}: '{:.40}' tokenizers are not supported, only gpt2 (byte-level BPE) and llama "
-            "(SentencePiece)",
+            "{}: '{:.40}' tokenizers are not supported, only gpt2 (byte-level BPE), llama "
+            "(SentencePiece) and gemma4",
             origin, kind);
     }
     const Arrays arrays(model.path());

@@ -40,15 +40,26 @@ std::string splitter_of(const Fields& tokenizer) {
                 type == "Digits" && step.flag("individual_digits", false) ? "<digits>" : "<" + type + "?>";
         }
     }
-    const std::string words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|)";
-    const std::string rest = R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    const std::string contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+    const std::string opener = R"([^\r\n\p{L}\p{N}]?)";
+    const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    const std::string words = contractions + "|" + opener + R"(\p{L}+|)";
+    const std::string rest = R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + spaces;
     const bool whole_words = tokenizer.object("model").flag("ignore_merges", false);
     if (rule == "<gpt-2>") return "gpt-2";
     if (rule == "<digits><gpt-2>") return "smollm";
     if (rule == words + R"(\p{N})" + rest) return "qwen2";
     if (rule == words + R"(\p{N}{1,3})" + rest) return whole_words ? "llama-bpe" : "dbrx";
-    if (rule.starts_with(R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|)"))
-        return "tekken";
+    if (rule ==
+        contractions + "|" + opener + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces)
+        return "qwen35";
+    const std::string capital = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+    const std::string small = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+    if (rule.starts_with(opener + capital + "*" + small + "+|")) return "tekken";
+    if (rule ==
+        fmt::format(R"({0}{1}*{2}+{3}?|{0}{1}+{2}*{3}?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{4})",
+                    opener, capital, small, contractions, spaces))
+        return "gpt-4o";
     if (rule.starts_with(
             R"(\p{N}{1,3}[一-龥぀-ゟ゠-ヿ]+[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|)"))
         return "deepseek-v3";
@@ -67,6 +78,13 @@ bool adds_space_prefix(const Fields& tokenizer) {
     return std::ranges::any_of(steps_of(tokenizer, "pre_tokenizer", "pretokenizers"), [](const Fields& step) {
         return step.text("type") == "Metaspace" && step.text("prepend_scheme", "always") != "never";
     });
+}
+
+// Gemma only replaces spaces, where SentencePiece also puts one before the text.
+std::string model_of(const Fields& tokenizer) {
+    if (!tokenizer.object("model").flag("byte_fallback", false)) return "gpt2";
+    const bool only_replaces = tokenizer.object("normalizer").text("type", "") == "Replace";
+    return only_replaces && !adds_space_prefix(tokenizer) ? "gemma4" : "llama";
 }
 
 bool opens_with_special_token(const Fields& tokenizer) {
@@ -92,13 +110,21 @@ TokenIds read_tokens(const Fields& tokenizer, Vocabulary& vocabulary) {
     if (!model.value("vocab").is_object())
         throw bad_input("{}: 'vocab' must map tokens to ids", model.origin());
     for (const auto& [text, id] : model.value("vocab").items()) {
-        const bool is_byte = vocabulary.model == "llama" && text.size() == 6 && text.starts_with("<0x");
+        const bool is_byte = vocabulary.model != "gpt2" && text.size() == 6 && text.starts_with("<0x");
         place(text, id, is_byte ? TokenKind::byte : TokenKind::normal);
     }
     for (const Json& entry : tokenizer.list("added_tokens")) {
         const Fields added(entry, tokenizer.origin());
-        place(added.text("content"), added.value("id"),
-              added.flag("special", false) ? TokenKind::control : TokenKind::user_defined);
+        const std::string text = added.text("content");
+        const bool is_special = added.flag("special", false);
+        // Gemma 3's text models keep the token for an image, but have no embedding for it.
+        if (is_special && added.integer("id") >= std::ssize(vocabulary.tokens)) continue;
+        // libllama turns ▁ back into a space only in normal tokens, and Gemma adds its runs of spaces.
+        const bool is_spaces = vocabulary.model == "gemma4" && text.starts_with("▁");
+        place(text, added.value("id"),
+              is_special  ? TokenKind::control
+              : is_spaces ? TokenKind::normal
+                          : TokenKind::user_defined);
     }
     return ids;
 }
@@ -141,16 +167,20 @@ std::map<std::string, int64_t> read_special_ids(const Path& folder, const Fields
             return;
         found[kind].push_back(id);
     };
+    const Json generation = read_if_present(folder / "generation_config.json");
+    const Json config_json = read_if_present(folder / "config.json");
+    const Fields config(config_json, "config.json");
     for (const std::string kind : {"bos", "eos"}) {
         const std::string key = kind + "_token";
         const std::string text =
             settings.value(key).is_object() ? settings.object(key).text("content") : settings.text(key, "");
         if (ids.contains(text)) add(kind, static_cast<uint64_t>(ids.at(text)));
-        for (const char* name : {"generation_config.json", "config.json"}) {
-            const Json json = read_if_present(folder / name);
+        // As in transformers, the first that has any overrides the others, which may be stale.
+        for (const Fields& fields :
+             {Fields(generation, "generation_config.json"), config, config.object("text_config")}) {
             // Iterating over a single number yields that number.
-            const Fields fields(json, name);
             for (const Json& id : fields.value(key + "_id")) add(kind, id);
+            if (fields.has(key + "_id")) break;
         }
     }
     std::map<std::string, int64_t> special;
@@ -164,6 +194,8 @@ std::map<std::string, int64_t> read_special_ids(const Path& folder, const Fields
 std::string read_chat_template(const Path& folder, const Fields& settings) {
     if (const Path path = folder / "chat_template.jinja"; std::filesystem::exists(path))
         return read_text(File::open(path).path(), mebibyte);
+    if (const Path path = folder / "chat_template.json"; !settings.has("chat_template"))
+        return Fields(read_if_present(path), path.string()).text("chat_template", "");
     if (!settings.value("chat_template").is_array()) return settings.text("chat_template", "");
     for (const Json& entry : settings.list("chat_template")) {
         const Fields named(entry, settings.origin());
@@ -205,7 +237,7 @@ Vocabulary import_vocabulary(const Path& folder, int64_t size) {
         throw bad_input("{}: {} tokenizers are not supported, only BPE", path.string(), model.text("type"));
     }
     Vocabulary vocabulary = unused_tokens(size);
-    vocabulary.model = model.flag("byte_fallback", false) ? "llama" : "gpt2";
+    vocabulary.model = model_of(tokenizer);
     const TokenIds ids = read_tokens(tokenizer, vocabulary);
     check_tokens(vocabulary.tokens, path.string());
     if (vocabulary.model == "llama") {
@@ -213,7 +245,7 @@ Vocabulary import_vocabulary(const Path& folder, int64_t size) {
         vocabulary.add_space_prefix = adds_space_prefix(tokenizer);
     } else {
         vocabulary.merges = read_merges(model);
-        vocabulary.splitter = splitter_of(tokenizer);
+        vocabulary.splitter = vocabulary.model == "gemma4" ? "gemma4" : splitter_of(tokenizer);
     }
     const Json settings_json = read_if_present(folder / "tokenizer_config.json");
     const Fields settings(settings_json, (folder / "tokenizer_config.json").string());

@@ -1,6 +1,7 @@
 // A tokenizer in the form that GGUF stores, and its import from a Hugging Face checkpoint.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -22,7 +23,8 @@ enum class TokenKind : int32_t {
 };
 
 struct Vocabulary {
-    std::string model = "no_vocab";    // "gpt2" for byte-level BPE, "llama" for SentencePiece
+    // "gpt2" for byte-level BPE, "llama" for SentencePiece, "gemma4" for BPE on SentencePiece's characters
+    std::string model = "no_vocab";
     std::string splitter = "default";  // libllama's name for the rule that cuts text into words
     std::vector<std::string> tokens;
     std::vector<TokenKind> kinds;
@@ -38,6 +40,11 @@ constexpr Bytes most_tokenizer_bytes = 128 * mebibyte;
 
 // Throws for a token that is absurdly long, or spelt like another, on which libllama would abort.
 void check_tokens(std::span<const std::string> tokens, std::string_view origin);
+
+// The files of a checkpoint that import_vocabulary reads, beside config.json.
+constexpr std::array vocabulary_file_names{"tokenizer.json", "tokenizer_config.json",
+                                           "generation_config.json", "chat_template.jinja",
+                                           "chat_template.json"};
 
 // Reads tokenizer.json and the files beside it. `size` is the height of the embedding table.
 // A folder with no tokenizer gives a model that takes only token ids.

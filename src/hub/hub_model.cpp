@@ -40,8 +40,7 @@ Path fetch_checkpoint(const HubRepository& repository, const Path& folder, const
     };
     // An unknown architecture is refused before gigabytes are fetched.
     config_from_json(Fields(read_config_json(fetch("config.json")), repository.name()), repository.name());
-    for (const char* path :
-         {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"}) {
+    for (const char* path : vocabulary_file_names) {
         if (repository.find(path) != nullptr) fetch(path);
     }
     if (repository.find(safetensors_single_name) != nullptr ||

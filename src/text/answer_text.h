@@ -4,18 +4,22 @@
 #include <string>
 #include <vector>
 
+#include "text/reasoning_tags.h"
 #include "text/tokenizer.h"
 
 namespace inspan {
 
 enum class Reasoning {
     ignored,   // tags are text like any other
-    possible,  // the answer may open with <think>
-    opened,    // the prompt has done so
+    possible,  // the answer may open with any of reasoning_tags
+    opened,    // the prompt has opened <think>
 };
 
 // Whether a prompt ends inside <think>.
 bool opens_reasoning(std::string_view prompt);
+
+// What must follow a prompt for the answer to come at once. Only gpt-oss needs anything.
+std::string_view direct_answer_opening(std::string_view prompt);
 
 // However the bytes are divided, the parts add up to the same text. No part splits a UTF-8 character, or
 // holds any of a tag or a stop string. Stop strings do not apply to the reasoning.
@@ -36,9 +40,10 @@ public:
     size_t withheld() const { return held_.size() + characters_.withheld(); }
 
 private:
-    enum class State { opening, reasoning, content };
+    enum class State { opening, header, reasoning, content };
 
     void read_opening(bool last);
+    void read_header(bool last);
     std::string take_reasoning(bool last);
     std::string take_content(bool last);
     void skip_spaces();
@@ -47,6 +52,7 @@ private:
     std::vector<std::string> stops_;
     State state_;
     bool opened_;
+    ReasoningTags tags_ = reasoning_tags.front();
     bool skips_spaces_ = false;
     bool stopped_ = false;
     TextStream characters_;

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "formats/ggml_log.h"
 #include "formats/gguf_vocabulary.h"
+#include "text/reasoning_tags.h"
 
 namespace inspan {
 namespace {
@@ -72,6 +73,17 @@ Tokenizer::Tokenizer(const ModelFile& model) : model_(nullptr, llama_model_free)
     if (!model_)
         throw bad_input("{}: cannot load its tokenizer: {}", model.path().string(), take_ggml_error());
     vocabulary_ = llama_model_get_vocab(model_.get());
+    // For BPE, libllama's default is whatever token 11 is.
+    names_start_ = kind == "llama" || model.metadata().has("tokenizer.ggml.bos_token_id");
+    const std::vector<Token> stops = stop_tokens();
+    const auto spelt = [&](Token token) { return spelling(token); };
+    const auto tag = std::ranges::find(stops, "</s>", spelt);
+    if (tag != stops.end() && end_text() != "</s>" && std::ranges::count(stops, "<end_of_turn>", spelt) > 0)
+        html_tag_ = *tag;
+}
+
+bool Tokenizer::ends_answer(Token token) const {
+    return llama_vocab_is_eog(vocabulary_, token) && token != html_tag_;
 }
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_start) const {
@@ -103,6 +115,9 @@ std::vector<Token> Tokenizer::tokenize(std::string_view text, bool add_start) co
 
 std::string Tokenizer::piece(Token token) const {
     if (vocabulary_ == nullptr || token >= llama_vocab_n_tokens(vocabulary_)) return "";
+    if (token == html_tag_ || (llama_vocab_is_control(vocabulary_, token) && !ends_answer(token) &&
+                               is_reasoning_token(spelling(token))))
+        return spelling(token);
     std::string text(32, '\0');
     for (;;) {
         const int size = llama_token_to_piece(vocabulary_, token, text.data(), std::ssize(text), 0, false);
@@ -114,7 +129,7 @@ std::string Tokenizer::piece(Token token) const {
 std::vector<Token> Tokenizer::stop_tokens() const {
     std::vector<Token> tokens;
     for (Token token = 0; vocabulary_ != nullptr && token < llama_vocab_n_tokens(vocabulary_); ++token) {
-        if (llama_vocab_is_eog(vocabulary_, token)) tokens.push_back(token);
+        if (ends_answer(token)) tokens.push_back(token);
     }
     return tokens;
 }
@@ -126,7 +141,7 @@ std::string Tokenizer::spelling(Token token) const {
 }
 
 std::string Tokenizer::start_text() const {
-    return vocabulary_ == nullptr ? "" : spelling(llama_vocab_bos(vocabulary_));
+    return names_start_ ? spelling(llama_vocab_bos(vocabulary_)) : "";
 }
 
 std::string Tokenizer::end_text() const {

@@ -22,7 +22,8 @@ public:
 
     // Special tokens in the text are recognised. `add_start` adds the start token if the model uses one.
     std::vector<Token> encode(std::string_view text, bool add_start) const;
-    // The token's bytes, which may be part of a character. Control tokens have none.
+    // The token's bytes, which may be part of a character. Control tokens have none, unless they mark
+    // off reasoning.
     std::string piece(Token token) const;
 
     // The tokens that end an answer.
@@ -34,9 +35,12 @@ public:
 
 private:
     std::vector<Token> tokenize(std::string_view text, bool add_start) const;
+    bool ends_answer(Token token) const;
 
     std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
     const llama_vocab* vocabulary_ = nullptr;
+    bool names_start_ = false;
+    Token html_tag_ = -1;  // Gemma 3's </s>, which libllama takes by its spelling for an end token
 };
 
 // Collects pieces, and releases them only as whole UTF-8 characters.
