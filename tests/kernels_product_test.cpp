@@ -7,37 +7,62 @@
 namespace inspan::test {
 namespace {
 
+// In two parts, as two threads would.
+std::vector<float> product_of(kernels::Matrix matrix, const void* stored, const std::vector<float>& input) {
+    const int64_t tokens = std::ssize(input) / matrix.columns;
+    hwy::AlignedVector<std::byte> packed(matrix.bytes());
+    hwy::AlignedVector<std::byte> prepared(kernels::activations_bytes(tokens, matrix.columns));
+    matrix.data = packed.data();
+    kernels::pack_rows(matrix, {0, matrix.rows}, static_cast<const std::byte*>(stored));
+    const kernels::Activations activations{matrix.activation_format(), tokens, matrix.columns,
+                                           prepared.data()};
+    kernels::prepare(activations, input.data(), {0, tokens});
+    std::vector<float> output(tokens * matrix.rows + 1, 7);
+    const int64_t first_rows = std::min(kernels::row_group, matrix.rows);
+    const kernels::Matrix first = matrix.part({0, first_rows});
+    kernels::multiply(first, activations, {0, first_rows}, output.data(), matrix.rows);
+    kernels::multiply(matrix, activations, {first_rows, matrix.rows}, output.data());
+    EXPECT_EQ(output.back(), 7) << "wrote past the end";
+    output.pop_back();
+    return output;
+}
+
 class ProductKernels : public KernelTest {
 protected:
     double product_error(ggml_type type, const std::vector<float>& weights, const std::vector<float>& input,
                          int64_t columns) {
         const int64_t rows = std::ssize(weights) / columns;
-        const int64_t tokens = std::ssize(input) / columns;
         ggml_tensor* stored = tensor(type, weights, columns, rows);
-        kernels::Matrix matrix{type, rows, columns};
-        hwy::AlignedVector<std::byte> packed(matrix.bytes());
-        hwy::AlignedVector<std::byte> prepared(kernels::activations_bytes(tokens, columns));
-        matrix.data = packed.data();
-        kernels::pack_rows(matrix, {0, rows}, static_cast<std::byte*>(stored->data));
-        const kernels::Activations activations{matrix.activation_format(), tokens, columns, prepared.data()};
-        kernels::prepare(activations, input.data(), {0, tokens});
-        std::vector<float> output(tokens * rows + 1, 7);
-        for (int64_t row = 0; row < rows; row += kernels::row_group) {
-            kernels::multiply(matrix, activations, {row, std::min(row + kernels::row_group, rows)},
-                              output.data());
+        ggml_tensor* given = tensor(GGML_TYPE_F32, input, columns, std::ssize(input) / columns);
+        return relative_error(product_of({type, rows, columns}, stored->data, input),
+                              compute(ggml_mul_mat(context(), stored, given)));
+    }
+
+    // Random bits reach every entry of a codebook and every scale, which no quantiser would. Blocks whose
+    // steps come out too large or too small to count beside the others are drawn again.
+    std::vector<uint8_t> random_blocks(ggml_type type, std::span<float> values) {
+        const int64_t size = ggml_blck_size(type);
+        std::vector<uint8_t> blocks;
+        std::vector<uint8_t> block(ggml_type_size(type));
+        while (!values.empty()) {
+            for (uint8_t& byte : block) byte = random() & 0xFF;
+            ggml_get_type_traits(type)->to_float(block.data(), values.data(), size);
+            double magnitude = 0;
+            for (const float value : values.first(size)) magnitude += std::abs(value) / size;
+            if (!(magnitude > 0.1 && magnitude < 100)) continue;
+            blocks.insert(blocks.end(), block.begin(), block.end());
+            values = values.subspan(size);
         }
-        EXPECT_EQ(output.back(), 7) << "wrote past the end";
-        output.pop_back();
-        return relative_error(
-            output, compute(ggml_mul_mat(context(), stored, tensor(GGML_TYPE_F32, input, columns, tokens))));
+        return blocks;
     }
 };
 
 // ggml rounds the activations of 16-bit products, and the steps of 32-value blocks, where we do not.
 const std::vector<std::pair<ggml_type, double>> product_limits = {
-    {GGML_TYPE_F32, 1e-11}, {GGML_TYPE_F16, 1e-6},  {GGML_TYPE_BF16, 3e-5}, {GGML_TYPE_Q4_0, 1e-6},
-    {GGML_TYPE_Q5_0, 1e-6}, {GGML_TYPE_Q8_0, 1e-6}, {GGML_TYPE_Q4_K, 1e-6}, {GGML_TYPE_Q5_K, 1e-6},
-    {GGML_TYPE_Q6_K, 1e-6}, {GGML_TYPE_Q3_K, 3e-4}, {GGML_TYPE_Q5_1, 3e-4}};
+    {GGML_TYPE_F32, 1e-11},   {GGML_TYPE_F16, 1e-6},   {GGML_TYPE_BF16, 3e-5},  {GGML_TYPE_Q4_0, 1e-6},
+    {GGML_TYPE_Q5_0, 1e-6},   {GGML_TYPE_Q8_0, 1e-6},  {GGML_TYPE_Q4_K, 1e-6},  {GGML_TYPE_Q5_K, 1e-6},
+    {GGML_TYPE_Q6_K, 1e-6},   {GGML_TYPE_Q3_K, 1e-6},  {GGML_TYPE_Q5_1, 3e-6},  {GGML_TYPE_IQ4_NL, 1e-6},
+    {GGML_TYPE_IQ4_XS, 1e-6}, {GGML_TYPE_MXFP4, 1e-6}, {GGML_TYPE_NVFP4, 1e-6}, {GGML_TYPE_TQ2_0, 3e-4}};
 
 TEST_P(ProductKernels, Multiply) {
     for (const auto& [type, limit] : product_limits) {
@@ -46,6 +71,28 @@ TEST_P(ProductKernels, Multiply) {
                 ggml_blck_size(type) * (ggml_is_quantized(type) ? 1 + random() % 5 : 20 + random() % 90);
             EXPECT_LT(product_error(type, noise(rows * columns), noise(tokens * columns), columns), limit)
                 << ggml_type_name(type) << " " << rows << "×" << columns << " by " << tokens;
+        }
+    }
+}
+
+// The inputs are whole numbers that rounding leaves alone. The last token's drive 16-bit sums to their limit.
+TEST_P(ProductKernels, MultiplyEveryQuantisedTypeExactly) {
+    constexpr int64_t rows = 37, columns = 512;
+    for (int number = 0; number < GGML_TYPE_COUNT; ++number) {
+        const auto type = static_cast<ggml_type>(number);
+        if (!ggml_is_quantized(type) || ggml_get_type_traits(type)->to_float == nullptr) continue;
+        std::vector<float> weights(rows * columns);
+        const std::vector<uint8_t> stored = random_blocks(type, weights);
+        for (const int64_t tokens : {1, 3}) {
+            std::vector<float> input(tokens * columns, 127);
+            for (int64_t i = 0; i < std::min<int64_t>(tokens, 2) * columns; ++i)
+                if (i % 32 != 0) input[i] = static_cast<float>(random() % 255) - 127;
+            ggml_tensor* plain = ggml_mul_mat(context(), tensor(GGML_TYPE_F32, weights, columns, rows),
+                                              tensor(GGML_TYPE_F32, input, columns, tokens));
+            EXPECT_LT(relative_error(product_of({type, rows, columns, nullptr, 0.3F}, stored.data(), input),
+                                     compute(ggml_scale(context(), plain, 0.3F))),
+                      1e-11)
+                << ggml_type_name(type) << " by " << tokens;
         }
     }
 }

@@ -96,8 +96,9 @@ TEST(Logits, MatchInEveryTypeThatGgmlHas) {
 
 TEST(Logits, SlowTypesGetANotice) {
     const Folder folder;
-    EXPECT_THAT(generate(write_model(folder, awkward_spec("llama", "Q4_1")), {1}, 1, "--devices cpu").err,
-                HasSubstr("Q4_1 weights fall back"));
+    const ModelSpec ternary = awkward_spec("llama", "TQ2_0", k_quant_shape);
+    EXPECT_THAT(generate(write_model(folder, ternary), {1}, 1, "--devices cpu").err,
+                HasSubstr("TQ2_0 weights fall back"));
     EXPECT_EQ(generate(write_model(folder, awkward_spec("llama", "Q4_0")), {1}, 1, "--devices cpu").err, "");
 }
 

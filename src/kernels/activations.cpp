@@ -18,7 +18,9 @@ void fill(FloatBlock& block, const float* values, int64_t count) {
 
 void fill(ByteBlock32& block, const float* values, int64_t /*count*/) {
     block.step = largest_magnitude(values, ByteBlock32::size) / 127;
-    const int32_t sum = round_to_bytes(values, ByteBlock32::size, block.step, block.values);
+    const int32_t first_half = round_to_bytes(values, 16, block.step, block.values);
+    const int32_t sum = first_half + round_to_bytes(values + 16, 16, block.step, block.values + 16);
+    block.first_half_correction = -16 * first_half;
     for (size_t i = 0; i < std::size(ByteBlock32::offsets); ++i)
         block.corrections[i] = -ByteBlock32::offsets[i] * sum;
 }

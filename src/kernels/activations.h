@@ -24,6 +24,7 @@ struct ByteBlock32 {
     int8_t values[size];
     float step;
     int32_t corrections[std::size(offsets)];
+    int32_t first_half_correction;  // for an offset of 16
 };
 
 // Every four sums are in the order 0 2 1 3, which pairs them with the even and odd bytes of a word.

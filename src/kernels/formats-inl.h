@@ -39,10 +39,37 @@ HWY_INLINE Ints signed_byte(Words bytes) {
     return hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * index>(hn::BitCast(i32, bytes)));
 }
 
-// Types with blocks of 32 values: value = step × Σ over planes of weight × (quad − offset).
-// `correction` indexes ByteBlock32::offsets.
+// The 16-bit float in the low half of each lane.
+HWY_INLINE Floats low_half(Words words) {
+    const hn::Rebind<uint16_t, decltype(f32)> u16;
+    const hn::Rebind<hwy::float16_t, decltype(f32)> f16;
+    return hn::PromoteTo(f32, hn::BitCast(f16, hn::TruncateTo(u16, words)));
+}
 
-struct Q4_0 {
+template <class Narrow>
+HWY_INLINE Words load_as_words(const Narrow* source) {
+    return hn::PromoteTo(u32, hn::LoadU(hn::Rebind<Narrow, decltype(f32)>(), source));
+}
+
+// What the 16 values of a nibble stand for.
+struct alignas(16) Levels {
+    uint8_t of[16];
+};
+
+HWY_INLINE Words look_up(const Levels& levels, Words nibbles) {
+    return hn::BitCast(u32, hn::TableLookupBytes(hn::LoadDup128(u8, levels.of), hn::BitCast(u8, nibbles)));
+}
+
+// Types with blocks of 32 values: value = step × Σ over planes of weight × (quad − offset).
+// `correction` indexes ByteBlock32::offsets, and `leads` are the bytes of each row that do not fill a word.
+
+struct HalfStep {
+    static HWY_INLINE Floats step(const uint32_t* /*words*/, const void* leads) {
+        return load_widened<hwy::float16_t>(leads);
+    }
+};
+
+struct Q4_0 : HalfStep {
     static constexpr int block_bytes = 18, bits = 4, planes = 1;
     static constexpr float weight[] = {1};
     static constexpr int correction[] = {1};
@@ -53,7 +80,7 @@ struct Q4_0 {
     }
 };
 
-struct Q5_0 {
+struct Q5_0 : HalfStep {
     static constexpr int block_bytes = 22, bits = 5, planes = 1;
     static constexpr float weight[] = {1};
     static constexpr int correction[] = {2};
@@ -65,7 +92,7 @@ struct Q5_0 {
 };
 
 // Whole bytes would overflow the 16-bit sums used without VNNI, so there each nibble is a plane.
-struct Q8_0 {
+struct Q8_0 : HalfStep {
     static constexpr int block_bytes = 34, bits = has_quad_dot ? 8 : 4, planes = 8 / bits;
     static constexpr float weight[] = {has_quad_dot ? 1 : 16, 1};
     static constexpr int correction[] = {has_quad_dot ? 3 : 1, 0};
@@ -74,6 +101,82 @@ struct Q8_0 {
     static HWY_INLINE Words quad(const uint32_t* words) {
         const Words bytes = hn::Xor(word(words, index), hn::Set(u32, 0x80808080));
         return has_quad_dot ? bytes : byte_bits<4, 4 - 4 * plane>(bytes);
+    }
+};
+
+// As Q4_0 or Q5_0, but value = step × quad + minimum.
+template <class Centred>
+struct WithMinimum {
+    static constexpr int block_bytes = Centred::block_bytes + 2, bits = Centred::bits, planes = 1;
+    static constexpr float weight[] = {1};
+    static constexpr int correction[] = {0};
+
+    static HWY_INLINE Floats step(const uint32_t* words, const void* /*leads*/) {
+        return low_half(word(words, 0));
+    }
+    static HWY_INLINE Floats minimum(const uint32_t* words) {
+        return low_half(hn::ShiftRight<16>(word(words, 0)));
+    }
+
+    template <int plane, int index>
+    static HWY_INLINE Words quad(const uint32_t* words) {
+        return Centred::template quad<plane, index>(words + strip_rows);
+    }
+};
+
+// A nibble picks one of 16 bytes, which have the planes of Q8_0.
+struct IQ4_NL : Q8_0 {
+    static constexpr int block_bytes = 18;
+
+    template <int plane>
+    static HWY_INLINE Words level(Words nibbles) {
+        static constexpr Levels levels = [] {
+            Levels whole = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+            for (uint8_t& each : whole.of) each = has_quad_dot ? each : each >> (4 - 4 * plane) & 0xF;
+            return whole;
+        }();
+        return look_up(levels, nibbles);
+    }
+
+    template <int plane, int index>
+    static HWY_INLINE Words quad(const uint32_t* words) {
+        return level<plane>(Q4_0::quad<0, index>(words));
+    }
+};
+
+// Twice the 4-bit floats (E2M1), from 16. The step is a power of two.
+struct MXFP4 {
+    static constexpr int block_bytes = 17, bits = 5, planes = 1;
+    static constexpr float weight[] = {0.5F};
+    static constexpr int correction[] = {2};
+    static constexpr Levels levels = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+    static HWY_INLINE Floats step(const uint32_t* /*words*/, const void* leads) {
+        return hn::BitCast(f32, hn::ShiftLeft<23>(load_as_words(static_cast<const uint8_t*>(leads))));
+    }
+
+    template <int plane, int index>
+    static HWY_INLINE Words quad(const uint32_t* words) {
+        return look_up(levels, Q4_0::quad<0, index>(words));
+    }
+};
+
+// Half of a block of the file: the values of MXFP4, with an 8-bit float (E4M3) as the step of every 16.
+struct NVFP4 {
+    static constexpr int block_bytes = 18, bits = MXFP4::bits;
+
+    // Seven bits up, an 8-bit float is a 16-bit one that is 256 times smaller.
+    static HWY_INLINE Floats step(const void* leads, int half) {
+        const Words pair = load_as_words(static_cast<const uint16_t*>(leads));
+        const Words moved = half == 0 ? hn::ShiftLeft<7>(pair) : hn::ShiftRight<1>(pair);
+        return hn::Mul(low_half(hn::And(moved, hn::Set(u32, 0x7F << 7))),
+                       hn::Set(f32, 256 * MXFP4::weight[0]));
+    }
+
+    template <int plane, int index>
+    static HWY_INLINE Words quad(const uint32_t* words) {
+        return look_up(MXFP4::levels,
+                       byte_bits<4, index / 2 % 2 * 4>(word(words, index / 4 * 2 + index % 2)));
     }
 };
 
@@ -97,12 +200,10 @@ struct Q4_K {
     // The first four scales and offsets have a byte each; the other four have a nibble, and the top
     // two bits of those bytes.
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* /*halves*/) {
-        const hn::Rebind<uint16_t, decltype(f32)> u16;
-        const hn::Rebind<hwy::float16_t, decltype(f32)> f16;
         const Words steps = word(words, 0), scales = word(words, 1), offsets = word(words, 2),
                     rest = word(words, 3);
-        return {hn::PromoteTo(f32, hn::BitCast(f16, hn::TruncateTo(u16, steps))),
-                hn::PromoteTo(f32, hn::BitCast(f16, hn::TruncateTo(u16, hn::ShiftRight<16>(steps)))),
+        return {low_half(steps),
+                low_half(hn::ShiftRight<16>(steps)),
                 {byte_bits<6, 0>(scales), hn::Or(byte_bits<4, 0>(rest), byte_bits<2, 6, 4>(scales))},
                 {byte_bits<6, 0>(offsets), hn::Or(byte_bits<4, 4>(rest), byte_bits<2, 6, 4>(offsets))}};
     }

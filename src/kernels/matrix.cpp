@@ -1,5 +1,6 @@
 #include "kernels/matrix.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -69,21 +70,36 @@ void spread(const void* source, int64_t count, int64_t lane, int64_t lanes, std:
     }
 }
 
-// A block's 16-bit scale, where it does not fill a word, comes first.
+// A block of NVFP4 has four steps and then 64 values. The kernel takes it as two, and need not know that the
+// step 0x7F, which is no number, counts as 0.
+void pack_nvfp4(const Matrix& matrix, const std::byte* row, std::byte* strip, int64_t lane, int64_t lanes) {
+    for (int64_t half = 0; half < matrix.columns / 32; ++half, strip += 18 * lanes) {
+        const std::byte* block = row + half / 2 * 36;
+        std::byte steps[2];
+        std::replace_copy(block + half % 2 * 2, block + half % 2 * 2 + 2, steps, std::byte{0x7F},
+                          std::byte{0});
+        spread<uint16_t>(steps, 1, lane, lanes, strip);
+        spread<uint32_t>(block + 4 + half % 2 * 16, 4, lane, lanes, strip + 2 * lanes);
+    }
+}
+
+// A block's step, where it does not fill a word, comes first.
 void pack_blocks(const Matrix& matrix, const std::byte* row, std::byte* strip, int64_t lane, int64_t lanes) {
     const auto block_bytes = static_cast<int64_t>(ggml_type_size(matrix.type));
-    const int64_t half_bytes = block_bytes % 4;
-    const bool half_leads = matrix.type != GGML_TYPE_Q6_K;
+    const int64_t step_bytes = block_bytes % 4;
+    const bool step_leads = matrix.type != GGML_TYPE_Q3_K && matrix.type != GGML_TYPE_Q6_K;
     BlockWords words{};
     for (const std::byte* end = row + matrix.row_bytes(); row < end;
          row += block_bytes, strip += block_bytes * lanes) {
-        spread<uint16_t>(row + (half_leads ? 0 : block_bytes - 2), half_bytes / 2, lane, lanes, strip);
-        std::memcpy(words.data(), row + (half_leads ? half_bytes : 0), block_bytes - half_bytes);
+        spread<uint8_t>(row, step_bytes % 2, lane, lanes, strip);
+        spread<uint16_t>(row + (step_leads ? 0 : block_bytes - 2), step_bytes / 2, lane, lanes, strip);
+        std::memcpy(words.data(), row + (step_leads ? step_bytes : 0), block_bytes - step_bytes);
         if (matrix.type == GGML_TYPE_Q5_0) words[0] = regroup_fifth_bits(words[0]);
+        if (matrix.type == GGML_TYPE_Q5_1) words[1] = regroup_fifth_bits(words[1]);
         if (matrix.type == GGML_TYPE_Q4_K) words = reorder_nibbles<false>(words);
         if (matrix.type == GGML_TYPE_Q5_K) words = reorder_nibbles<true>(words);
         if (matrix.type == GGML_TYPE_Q6_K) words = reorder_q6_k(words);
-        spread<uint32_t>(words.data(), block_bytes / 4, lane, lanes, strip + half_bytes * lanes);
+        spread<uint32_t>(words.data(), block_bytes / 4, lane, lanes, strip + step_bytes * lanes);
     }
 }
 
@@ -101,11 +117,26 @@ Bytes Matrix::row_bytes() const {
 ActivationFormat Matrix::activation_format() const {
     switch (type) {
         case GGML_TYPE_Q4_0:
+        case GGML_TYPE_Q4_1:
         case GGML_TYPE_Q5_0:
-        case GGML_TYPE_Q8_0: return ActivationFormat::bytes_32;
+        case GGML_TYPE_Q5_1:
+        case GGML_TYPE_Q8_0:
+        case GGML_TYPE_IQ4_NL:
+        case GGML_TYPE_MXFP4:
+        case GGML_TYPE_NVFP4: return ActivationFormat::bytes_32;
+        case GGML_TYPE_Q2_K:
+        case GGML_TYPE_Q3_K:
         case GGML_TYPE_Q4_K:
         case GGML_TYPE_Q5_K:
-        case GGML_TYPE_Q6_K: return ActivationFormat::bytes_256;
+        case GGML_TYPE_Q6_K:
+        case GGML_TYPE_IQ1_S:
+        case GGML_TYPE_IQ1_M:
+        case GGML_TYPE_IQ2_XXS:
+        case GGML_TYPE_IQ2_XS:
+        case GGML_TYPE_IQ2_S:
+        case GGML_TYPE_IQ3_XXS:
+        case GGML_TYPE_IQ3_S:
+        case GGML_TYPE_IQ4_XS: return ActivationFormat::bytes_256;
         default: return ActivationFormat::floats;
     }
 }
@@ -120,6 +151,8 @@ void pack_rows(const Matrix& matrix, Range rows, const std::byte* source) {
             spread<uint32_t>(source, matrix.columns, lane, lanes, strip);
         } else if (is_float(matrix.type)) {
             spread<uint16_t>(source, matrix.columns, lane, lanes, strip);
+        } else if (matrix.type == GGML_TYPE_NVFP4) {
+            pack_nvfp4(matrix, source, strip, lane, lanes);
         } else if (has_fast_kernel(matrix.type)) {
             pack_blocks(matrix, source, strip, lane, lanes);
         } else {

@@ -11,7 +11,7 @@
 #define HWY_TARGET_INCLUDE "kernels/multiply.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/formats-inl.h"
+#include "kernels/compact_formats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace inspan::kernels::HWY_NAMESPACE {
@@ -26,9 +26,8 @@ struct Slab {
     const std::byte* data;
     bool single;  // whether it is multiplied by one token
 
-    HWY_INLINE const uint16_t* halves(int panel) const {
-        return reinterpret_cast<const uint16_t*>(data) + panel * lanes;
-    }
+    HWY_INLINE const void* leads(int panel) const { return data + Format::block_bytes % 4 * panel * lanes; }
+    HWY_INLINE const uint16_t* halves(int panel) const { return static_cast<const uint16_t*>(leads(panel)); }
     HWY_INLINE const uint32_t* words(int panel) const {
         return reinterpret_cast<const uint32_t*>(data + Format::block_bytes % 4 * strip_rows) + panel * lanes;
     }
@@ -122,10 +121,13 @@ struct Blocks32 {
     static HWY_INLINE void add_plane(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
         Quads quads;
         unpack<plane>(slab, quads, std::make_integer_sequence<int, 8>());
+        constexpr bool has_minimum = requires { Format::minimum(nullptr); };
         Floats steps[panels];
+        [[maybe_unused]] Floats minimums[panels];
         UNROLLED for (int p = 0; p < panels; ++p) {
             steps[p] =
-                hn::Mul(load_widened<hwy::float16_t>(slab.halves(p)), hn::Set(f32, Format::weight[plane]));
+                hn::Mul(Format::step(slab.words(p), slab.leads(p)), hn::Set(f32, Format::weight[plane]));
+            if constexpr (has_minimum) minimums[p] = Format::minimum(slab.words(p));
         }
         for (int64_t t = 0; t < tokens; ++t) {
             Ints sums[panels];
@@ -135,6 +137,10 @@ struct Blocks32 {
             UNROLLED for (int p = 0; p < panels; ++p) {
                 const Floats step = hn::Mul(steps[p], hn::Set(f32, input[t].step));
                 totals[t][p] = hn::MulAdd(hn::ConvertTo(f32, sums[p]), step, totals[t][p]);
+                if constexpr (has_minimum) {
+                    const float sum = static_cast<float>(input[t].corrections[1]) / -ByteBlock32::offsets[1];
+                    totals[t][p] = hn::MulAdd(minimums[p], hn::Set(f32, sum * input[t].step), totals[t][p]);
+                }
             }
         }
     }
@@ -143,6 +149,36 @@ struct Blocks32 {
         slab.fetch();
         add_plane<0>(slab, input, tokens, totals);
         if constexpr (Format::planes == 2) add_plane<1>(slab, input, tokens, totals);
+    }
+};
+
+// Each half of a block has its own step.
+struct HalvedBlocks32 {
+    using Format = NVFP4;
+    using Input = ByteBlock32;
+
+    static HWY_INLINE void add_block(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
+        slab.fetch();
+        Quads quads;
+        unpack<0>(slab, quads, std::make_integer_sequence<int, 8>());
+        Floats steps[2][panels];
+        UNROLLED for (int i = 0; i < 2 * panels; ++i) steps[i % 2][i / 2] =
+            Format::step(slab.leads(i / 2), i % 2);
+        for (int64_t t = 0; t < tokens; ++t) {
+            Ints first[panels];
+            Ints second[panels];
+            UNROLLED for (int p = 0; p < panels; ++p) {
+                first[p] = hn::Set(i32, input[t].first_half_correction);
+                second[p] = hn::Sub(hn::Set(i32, input[t].corrections[MXFP4::correction[0]]), first[p]);
+            }
+            add_dot<Format::bits, 0, 4>(quads, input[t].values, nullptr, first);
+            add_dot<Format::bits, 4, 4>(quads, input[t].values, nullptr, second);
+            UNROLLED for (int p = 0; p < panels; ++p) {
+                const Floats dot = hn::MulAdd(hn::ConvertTo(f32, first[p]), steps[0][p],
+                                              hn::Mul(hn::ConvertTo(f32, second[p]), steps[1][p]));
+                totals[t][p] = hn::MulAdd(dot, hn::Set(f32, input[t].step), totals[t][p]);
+            }
+        }
     }
 };
 
@@ -166,9 +202,15 @@ struct Blocks256 {
             scales[0][p] = dot_scale(signed_byte<first_scale % 4>(headers[p].scales[first_scale / 4]));
             scales[1][p] = dot_scale(signed_byte<last_scale % 4>(headers[p].scales[last_scale / 4]));
         }
+        add_tokens<group == 0>(quads, scales, group, input, tokens, all_sums);
+    }
+
+    template <bool is_first>
+    static HWY_INLINE void add_tokens(const Quads& quads, const Ints (&scales)[2][panels], int group,
+                                      const Input* input, int64_t tokens, Sums& all_sums) {
         for (int64_t t = 0; t < tokens; ++t) {
             Ints sums[panels];
-            UNROLLED for (int p = 0; p < panels; ++p) sums[p] = group == 0 ? hn::Zero(i32) : all_sums[t][p];
+            UNROLLED for (int p = 0; p < panels; ++p) sums[p] = is_first ? hn::Zero(i32) : all_sums[t][p];
             const int8_t* bytes = input[t].values + 32 * group;
             add_dot<Format::bits, 0, 8 / Format::scales_in_group>(quads, bytes, scales[0], sums);
             if constexpr (Format::scales_in_group == 2)
@@ -183,13 +225,47 @@ struct Blocks256 {
         (add_group<group>(slab, headers, input, tokens, sums), ...);
     }
 
+    // Of a compact type, whose groups share one copy of the code. The first of two planes is the high nibble.
+    template <int plane>
+    static HWY_INLINE void add_plane(Slab<Format> slab, const Headers& headers, int group, const Input* input,
+                                     int64_t tokens, Sums& sums) {
+        Quads quads;
+        Ints scales[2][panels];
+        UNROLLED for (int p = 0; p < panels; ++p) {
+            Format::template unpack<plane>(slab.words(p), group, quads[p]);
+            UNROLLED for (int half = 0; half < Format::scales_in_group; ++half) {
+                const unsigned index = group * Format::scales_in_group + half;
+                const Words top = hn::ShiftLeftSame(headers[p].scales[index / 4], 24 - index % 4 * 8);
+                const Ints scale = hn::ShiftRight<24>(hn::BitCast(i32, top));
+                scales[half][p] = dot_scale(hn::ShiftLeft<4 * (Format::planes - 1 - plane)>(scale));
+            }
+        }
+        add_tokens<false>(quads, scales, group, input, tokens, sums);
+    }
+
+    static HWY_INLINE void add_compact_groups(Slab<Format> slab, const Headers& headers, const Input* input,
+                                              int64_t tokens, Sums& sums) {
+        for (int64_t t = 0; t < tokens; ++t) {
+            UNROLLED for (Ints& sum : sums[t]) sum = hn::Zero(i32);
+        }
+        for (int group = 0; group < 8; ++group) {
+            slab.template fetch<8>(group);
+            add_plane<0>(slab, headers, group, input, tokens, sums);
+            if constexpr (Format::planes == 2) add_plane<1>(slab, headers, group, input, tokens, sums);
+        }
+    }
+
     static HWY_INLINE void add_block(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
         Headers headers;
         UNROLLED for (int p = 0; p < panels; ++p) {
             headers[p] = Format::header(slab.words(p), slab.halves(p));
         }
         Sums sums;
-        add_groups(slab, headers, input, tokens, sums, std::make_integer_sequence<int, 8>());
+        if constexpr (requires { Format::planes; }) {
+            add_compact_groups(slab, headers, input, tokens, sums);
+        } else {
+            add_groups(slab, headers, input, tokens, sums, std::make_integer_sequence<int, 8>());
+        }
 
         constexpr int pair_count = 4 * Format::scales_in_group;
         hn::Vec<decltype(i16)> offsets[panels][pair_count];
@@ -302,24 +378,41 @@ void multiply_decoded(const Matrix& matrix, const Activations& input, Range rows
     }
 }
 
+auto kernel_for(ggml_type type) {
+    switch (type) {
+        case GGML_TYPE_F32: return &multiply_with<FloatBlocks<float>>;
+        case GGML_TYPE_F16: return &multiply_with<FloatBlocks<hwy::float16_t>>;
+        case GGML_TYPE_BF16: return &multiply_with<FloatBlocks<hwy::bfloat16_t>>;
+        case GGML_TYPE_Q4_0: return &multiply_with<Blocks32<Q4_0>>;
+        case GGML_TYPE_Q5_0: return &multiply_with<Blocks32<Q5_0>>;
+        case GGML_TYPE_Q8_0: return &multiply_with<Blocks32<Q8_0>>;
+        case GGML_TYPE_IQ4_NL: return &multiply_with<Blocks32<IQ4_NL>>;
+        case GGML_TYPE_MXFP4: return &multiply_with<Blocks32<MXFP4>>;
+        case GGML_TYPE_Q4_1: return &multiply_with<Blocks32<WithMinimum<Q4_0>>>;
+        case GGML_TYPE_Q5_1: return &multiply_with<Blocks32<WithMinimum<Q5_0>>>;
+        case GGML_TYPE_NVFP4: return &multiply_with<HalvedBlocks32>;
+        case GGML_TYPE_Q2_K: return &multiply_with<Blocks256<Q2_K>>;
+        case GGML_TYPE_Q3_K: return &multiply_with<Blocks256<Q3_K>>;
+        case GGML_TYPE_Q4_K: return &multiply_with<Blocks256<Q4_K>>;
+        case GGML_TYPE_Q5_K: return &multiply_with<Blocks256<Q5_K>>;
+        case GGML_TYPE_Q6_K: return &multiply_with<Blocks256<Q6_K>>;
+        case GGML_TYPE_IQ1_S: return &multiply_with<Blocks256<IQ1_S>>;
+        case GGML_TYPE_IQ1_M: return &multiply_with<Blocks256<IQ1_M>>;
+        case GGML_TYPE_IQ2_XXS: return &multiply_with<Blocks256<IQ2_XXS>>;
+        case GGML_TYPE_IQ2_XS: return &multiply_with<Blocks256<IQ2_XS>>;
+        case GGML_TYPE_IQ2_S: return &multiply_with<Blocks256<IQ2_S>>;
+        case GGML_TYPE_IQ3_XXS: return &multiply_with<Blocks256<IQ3_XXS>>;
+        case GGML_TYPE_IQ3_S: return &multiply_with<Blocks256<IQ3_S>>;
+        case GGML_TYPE_IQ4_XS: return &multiply_with<Blocks256<IQ4_XS>>;
+        default: return &multiply_decoded;
+    }
+}
+
 }  // namespace
 
 void multiply_rows(const Matrix& matrix, const Activations& input, Range rows, float* output,
                    int64_t stride) {
-    switch (matrix.type) {
-        case GGML_TYPE_F32: return multiply_with<FloatBlocks<float>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_F16:
-            return multiply_with<FloatBlocks<hwy::float16_t>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_BF16:
-            return multiply_with<FloatBlocks<hwy::bfloat16_t>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_Q4_0: return multiply_with<Blocks32<Q4_0>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_Q5_0: return multiply_with<Blocks32<Q5_0>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_Q8_0: return multiply_with<Blocks32<Q8_0>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_Q4_K: return multiply_with<Blocks256<Q4_K>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_Q5_K: return multiply_with<Blocks256<Q5_K>>(matrix, input, rows, output, stride);
-        case GGML_TYPE_Q6_K: return multiply_with<Blocks256<Q6_K>>(matrix, input, rows, output, stride);
-        default: return multiply_decoded(matrix, input, rows, output, stride);
-    }
+    kernel_for(matrix.type)(matrix, input, rows, output, stride);
 }
 
 }  // namespace inspan::kernels::HWY_NAMESPACE

@@ -21,10 +21,10 @@ constexpr int64_t batch_tokens = 64;
 constexpr int turns = 5;
 constexpr double turn_s = 0.012;
 
-// Q3_K stands for all types that have no kernel.
-constexpr std::array timed_types{GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16, GGML_TYPE_Q4_0,
-                                 GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K,
-                                 GGML_TYPE_Q6_K, GGML_TYPE_Q3_K};
+// The last stands for all other types.
+constexpr std::array timed_types{GGML_TYPE_F32,  GGML_TYPE_F16,   GGML_TYPE_BF16, GGML_TYPE_Q4_0,
+                                 GGML_TYPE_Q5_0, GGML_TYPE_Q8_0,  GGML_TYPE_Q4_K, GGML_TYPE_Q5_K,
+                                 GGML_TYPE_Q6_K, GGML_TYPE_MXFP4, GGML_TYPE_Q3_K};
 
 // Jobs like a model's, over a block of memory several times the size of the last cache.
 class Bench {
@@ -167,7 +167,7 @@ public:
         for (const ggml_type type : timed_types) {
             const std::string name = ggml_type_name(type);
             const double weights = Bench::matrix_of(type, cached_bytes()).rows * columns;
-            speed.products[kernels::has_fast_kernel(type) ? name : "other"] = {
+            speed.products[type == timed_types.back() ? "other" : name] = {
                 weights / seconds(name + " single"), weights * batch_tokens / seconds(name + " batch")};
         }
         speed.attention = threads * 32.0 * Bench::group_heads * (Bench::positions - 16) * 2 *

@@ -1,0 +1,18 @@
+// The codebooks of the IQ types, which ggml keeps private, as found by having it decode every index.
+#pragma once
+
+#include <ggml.h>
+
+#include <array>
+#include <cstdint>
+
+namespace inspan::kernels {
+
+// An entry has four or eight values. It gives the rank of each among the type's distinct values: that of
+// value i is in byte i mod 4, in the low nibble for the first four and in the high one for the others.
+using Codebook = std::array<uint32_t, 2048>;
+
+// For IQ1_S, and the IQ2 and IQ3 types.
+Codebook read_codebook(ggml_type type);
+
+}  // namespace inspan::kernels
