@@ -85,7 +85,8 @@ std::vector<std::byte> random_rows(ggml_type type, int64_t rows, int64_t columns
 
 namespace {
 
-constexpr std::array<std::string_view, 5> part_names{"bandwidth", "products", "cublas", "attention", "sums"};
+constexpr std::array<std::string_view, 6> part_names{"bandwidth", "products",  "cublas",
+                                                     "attention", "recurrent", "sums"};
 
 void list(const std::vector<GpuInfo>& gpus) {
     for (const GpuInfo& gpu : gpus) {
@@ -126,6 +127,7 @@ void run(std::vector<std::string_view> words) {
     if (wants("products")) time_products(rig);
     if (wants("cublas")) time_cublas(rig);
     if (wants("attention")) time_attention(rig);
+    if (wants("recurrent")) time_recurrent_layers(rig);
     if (wants("sums") && !time_sums(gpus, small)) throw failure("some sums were wrong or late");
 }
 

@@ -21,19 +21,22 @@ public:
 
     DEVICE void run() {
         const Place last = p_.places[(tile_.first + tile_.count - 1) / p_.group];
-        const int share = padded((last.position + last.splits) / last.splits, split_positions);
-        const int begin = tile_.split * share;
+        const int oldest =
+            p_.window > 0 ? larger(p_.places[tile_.first / p_.group].position + 1 - p_.window, 0) : 0;
+        const int start = oldest / split_positions * split_positions;
+        const int share = padded((last.position - start + last.splits) / last.splits, split_positions);
+        const int begin = start + tile_.split * share;
         const int end = smaller(begin + share, last.position + 1);
         if (begin >= end) return store_log_sum();
         stage_queries();
         UNROLL
         for (SumTile& sum : sums_) clear_tile(sum);
         for (int first = begin; first < end; first += p_.tile_positions) {
-            stage(p_.cache.keys, last.first_page, first, end);
+            stage(p_.cache.keys, last.first_page, first, oldest, end);
             __syncthreads();
             score();
             __syncthreads();
-            if (p_.cache.values != nullptr) stage(p_.cache.values, last.first_page, first, end);
+            if (p_.cache.values != nullptr) stage(p_.cache.values, last.first_page, first, oldest, end);
             weigh(first);
             __syncthreads();
             add_values();
@@ -75,10 +78,10 @@ private:
     }
 
     // Values take the place of the keys.
-    DEVICE void stage(uint8_t* pool, int first_page, int first, int end) const {
+    DEVICE void stage(uint8_t* pool, int first_page, int first, int begin, int end) const {
         stage_cells(Plane(p_.cache, pool, first_page, first, static_cast<int>(blockIdx.y)),
-                    p_.cache.quantised != 0, first, p_.tile_positions, end, shared<uint16_t>(memory_.keys),
-                    memory_.stride);
+                    p_.cache.quantised != 0, first, p_.tile_positions, begin, end,
+                    shared<uint16_t>(memory_.keys), memory_.stride);
     }
 
     // Where tiles are fewer than warps, each warp sums over a part of the head, and `weigh` adds those up.
@@ -105,6 +108,10 @@ private:
         }
     }
 
+    DEVICE bool sees(int position) const {
+        return position <= position_ && (p_.window == 0 || position_ - position < p_.window);
+    }
+
     // Turns scores into weights relative to the highest so far, and leaves the factor that brings the earlier
     // sums into line.
     DEVICE void weigh(int first) {
@@ -115,7 +122,7 @@ private:
             float score = 0;
             for (int part = 0; part < memory_.depth_parts; ++part)
                 score += scores[part * p_.tile_rows * stride + cell];
-            scores[cell] = first + cell <= position_ ? p_.scale * score : -INFINITY;
+            scores[cell] = sees(first + cell) ? p_.scale * score : -INFINITY;
             highest = larger(highest, scores[cell]);
         }
         highest = lane_max(highest, row_lanes_);
@@ -209,8 +216,9 @@ template <int count>
 DEVICE Quad merge_head(const MergeSplits& p, int token, int head, int column) {
     constexpr int in_flight = count == 4 ? 4 : 1;
     const Place place = p.places[token];
-    float highest = -1e30F;
-    float total = 0;
+    // A sink is like a split whose result is 0.
+    float highest = p.sinks != nullptr ? p.sinks[head] : -1e30F;
+    float total = p.sinks != nullptr ? 1 : 0;
     Quad sum{};
     NO_UNROLL
     for (int first = 0; first < place.splits; first += in_flight) {
@@ -238,9 +246,12 @@ DEVICE Quad merge_head(const MergeSplits& p, int token, int head, int column) {
     }
     if (p.merged_log_sums != nullptr && column == 0)
         p.merged_log_sums[int64_t{token} * p.heads + head] = highest + logf(total);
-    Quad merged{};
-    add_quad(merged, sum, 1 / total);
-    return merged;
+    scale_quad(sum, 1 / total);
+    if (p.gate == nullptr) return sum;
+    const float* gate = p.gate + int64_t{token} * p.gate_stride + head * p.gate_head_stride + column;
+    UNROLL
+    for (int j = 0; j < count; ++j) sum.values[j] *= sigmoid(gate[j]);
+    return sum;
 }
 
 KERNEL(merge_splits, MergeSplits, row_threads, 8) {

@@ -5,13 +5,19 @@
 
 namespace inspan::cuda {
 
+// Counted from its sequence's first.
+DEVICE int page_of(const Cache& cache, int position) {
+    const int page = position / cache_page_cells;
+    return cache.ring_pages > 0 ? page % cache.ring_pages : page;
+}
+
 // The cells of one head in one page.
 struct Plane {
     uint8_t* start;
     int head_size;
 
     DEVICE Plane(const Cache& cache, uint8_t* pool, int first_page, int position, int head)
-        : start(pool + cache.page_table[first_page + position / cache_page_cells] * cache.page_bytes),
+        : start(pool + cache.page_table[first_page + page_of(cache, position)] * cache.page_bytes),
           head_size(cache.head_size) {
         const int cell_bytes =
             cache.quantised != 0 ? head_size + head_size / group_values * 2 : 2 * head_size;
@@ -32,23 +38,26 @@ struct Plane {
 struct NormedPart {
     const float* values;
     const float* weight;
-    float scale = 1;
+    float factor = 1;
 
-    DEVICE NormedPart(const HeadPart& part, int64_t head, float epsilon)
-        : values(part.values + head * part.stride), weight(part.norm) {
-        if (weight == nullptr) return;
-        float squares = 0;
-        for (int i = own_lane(); i < part.size; i += warp_lanes) squares += values[i] * values[i];
-        scale = 1 / sqrtf(lane_sum(squares, warp_lanes) / static_cast<float>(part.size) + epsilon);
+    DEVICE NormedPart(const HeadPart& part, int heads, int64_t token, int head, float epsilon)
+        : values(part.values + token * (part.token_stride > 0 ? part.token_stride : heads * part.stride) +
+                 head * part.stride),
+          weight(part.norm) {
+        if (part.mean_squares != nullptr) {
+            factor = norm_factor(part.mean_squares[token * part.mean_square_stride], 1, epsilon);
+            if (weight != nullptr) weight += head * part.size;
+        } else if (weight != nullptr || part.unweighted_norm != 0) {
+            factor = warp_norm_factor(values, part.size, epsilon);
+        }
     }
 
-    DEVICE float operator[](int i) const {
-        return weight != nullptr ? values[i] * scale * weight[i] : values[i];
-    }
+    DEVICE float operator[](int i) const { return values[i] * factor * (weight != nullptr ? weight[i] : 1); }
 };
 
 // The angle is in fixed point, where whole turns drop out exactly. A float's would be 0.01 off at 128k.
 DEVICE float rotated_value(const StoreHeads& p, const NormedPart& part, int size, int index, int position) {
+    if (index >= size) return part[index];
     const int distance = p.adjacent_pairs != 0 ? 1 : size / 2;
     const int pair = p.adjacent_pairs != 0 ? index / 2 : index % distance;
     const bool is_first = index / distance % 2 == 0;
@@ -58,6 +67,12 @@ DEVICE float rotated_value(const StoreHeads& p, const NormedPart& part, int size
     sine_and_cosine(static_cast<float>(phase) * 0x1p-31F, sine, cosine);
     return p.magnitude *
            (part[index] * cosine + (is_first ? -part[index + distance] : part[index - distance]) * sine);
+}
+
+DEVICE float query_factor(const StoreHeads& p, int position) {
+    if (p.growth_period == 0) return 1;
+    const int periods = position / p.growth_period;
+    return 1 + p.growth * logf(static_cast<float>(1 + periods));
 }
 
 // A warp takes one head.
@@ -70,22 +85,24 @@ KERNEL(store_heads, StoreHeads, row_threads, 8) {
     const Heads& heads = cached < 0 ? p.queries : is_value ? p.values : p.keys;
     if (cached >= 0) head = is_value ? cached - p.keys.count : cached;
     const int64_t source = token * heads.count + head;
-    const NormedPart plain(heads.plain, source, p.epsilon);
-    const NormedPart rotated(heads.rotated, source, p.epsilon);
+    const NormedPart plain(heads.plain, heads.count, token, head, p.epsilon);
+    const NormedPart rotated(heads.rotated, heads.count, token, head, p.epsilon);
     const Place place = p.places[token];
     const Plane plane(p.cache, is_value ? p.cache.values : p.cache.keys, place.first_page, place.position,
                       head);
     const int size = p.cache.head_size;
     const int stored_size = cached < 0 ? padded(size, 16) : size;
+    const float factor = cached < 0 ? query_factor(p, place.position) : 1;
     for (int i = own_lane(); i < stored_size; i += warp_lanes) {
         const int turned = i - heads.plain.size;
         const float value = turned < 0 ? plain[i]
-                            : i < size ? rotated_value(p, rotated, heads.rotated.size, turned, place.position)
+                            : i < size ? rotated_value(p, rotated, heads.rotated.size - heads.unturned,
+                                                       turned, place.position)
                                        : 0;
         const int index = plane.index(place.position, i);
         if (cached < 0 || p.cache.quantised == 0) {
             *(cached < 0 ? p.query_output + source * stored_size + i : plane.halves(index)) =
-                static_cast<uint16_t>(to_halves(value, 0));
+                static_cast<uint16_t>(to_halves(factor * value, 0));
             continue;
         }
         const float step = from_bits(lane_max(magnitude_bits(value), warp_lanes)) / 127;
@@ -119,9 +136,10 @@ DEVICE Chunk load_cell_chunk(const Plane& plane, bool quantised, int position, i
     return chunk;
 }
 
-// The block reads `count` cells of one page. Those from `end` on may hold anything, so they become zeros.
-DEVICE void stage_cells(const Plane& plane, bool quantised, int first, int count, int end, uint16_t* staged,
-                        int stride) {
+// The block reads `count` cells of one page. Those before `begin` or from `end` on may hold anything, so they
+// become zeros.
+DEVICE void stage_cells(const Plane& plane, bool quantised, int first, int count, int begin, int end,
+                        uint16_t* staged, int stride) {
     constexpr int in_flight = 4;
     const int chunks = padded(plane.head_size, 16) / 8;
     for (int start = own_thread(); start < count * chunks; start += in_flight * block_threads()) {
@@ -132,7 +150,7 @@ DEVICE void stage_cells(const Plane& plane, bool quantised, int first, int count
             const int cell = (start + i * block_threads()) / chunks;
             const int column = 8 * (start + i * block_threads() - cell * chunks);
             places[i] = cell < count ? cell * stride + column : -1;
-            loaded[i] = cell < count && first + cell < end
+            loaded[i] = cell < count && first + cell >= begin && first + cell < end
                             ? load_cell_chunk(plane, quantised, first + cell, column)
                             : Chunk{};
         }

@@ -2,5 +2,6 @@
 #include "cuda_kernels/attention.cuh"
 #include "cuda_kernels/candidates.cuh"
 #include "cuda_kernels/products.cuh"
+#include "cuda_kernels/recurrent.cuh"
 #include "cuda_kernels/routing.cuh"
 #include "cuda_kernels/sums.cuh"

@@ -20,7 +20,7 @@ constexpr int chunk_bytes = 16;
 #define INSPAN_WEIGHT_TYPES(each)                                                                   \
     each(F32, 0) each(F16, 1) each(Q4_0, 2) each(Q4_1, 3) each(Q5_0, 6) each(Q5_1, 7) each(Q8_0, 8) \
         each(Q2_K, 10) each(Q3_K, 11) each(Q4_K, 12) each(Q5_K, 13) each(Q6_K, 14) each(IQ4_NL, 20) \
-            each(IQ4_XS, 23) each(BF16, 30) each(MXFP4, 39)
+            each(IQ4_XS, 23) each(BF16, 30) each(MXFP4, 39) each(NVFP4, 40)
 
 enum class WeightType : int {
 #define INSPAN_ENUMERATOR(name, number) name = (number),
@@ -59,6 +59,7 @@ constexpr BlockLayout layout_of(WeightType type) {
         case WeightType::Q5_1: return {32, 24, true};
         case WeightType::Q8_0: return {32, 34, true};
         case WeightType::MXFP4: return {32, 17, true};
+        case WeightType::NVFP4: return {64, 36, true};
         case WeightType::Q2_K: return {256, 84};
         case WeightType::Q3_K: return {256, 110};
         case WeightType::Q4_K: return {256, 144};

@@ -67,11 +67,13 @@ struct Elementwise {
     int norm_size;           // an RMS norm of each run of so many values. One warp takes a run.
     float epsilon;
     const float* weight;  // × weight[column % weight_size]
-    int weight_size;
+    int weight_size;      // 0 for `width`
     float scale;          // × scale
     const float* gate;    // × sigmoid(gate[row])
     const float* addend;  // + rows of `width`
     float cap;            // cap × tanh(value / cap)
+
+    constexpr int run_size() const { return norm_size > 0 ? norm_size : 4 * warp_lanes; }
 };
 
 // output[2 × row + i] = factors[i] × the sum of the squares in that row of inputs[i]. The grid is (rows, 2).
@@ -94,7 +96,7 @@ struct Matrix {
     int rows;
     WeightType type;
     int bias_stride;      // floats from one expert's bias to the next, or 0 if they share one
-    const float* scales;  // one for each held expert or head, or just one; null for none
+    const float* scales;  // one for each matrix: each held expert, or head. Null for none.
 };
 constexpr int most_joined_matrices = 4;
 

@@ -78,10 +78,13 @@ DEVICE void finish_product(const Product& p, const Job& job, const Panel& panel,
     constexpr int row_lanes = panel_rows / 4;
     const int warps = warps_per_panel(p);
     const int offset = 4 * (own_thread() % row_lanes);
-    const float scale = p.input.halves != nullptr ? 1 / half_scale : 1;
+    const float input_scale = p.input.halves != nullptr ? 1 / half_scale : 1;
     const auto total = [&](const Matrix& matrix, int index, int row, int first_warp) {
         const float* sums = shared_memory<float>() + smaller(index, job.count - 1) * panel_rows + offset;
-        Quad sum = matrix.bias != nullptr ? load_quad(matrix.bias, row, matrix.rows) : Quad{};
+        const float scale = input_scale * (matrix.scales != nullptr ? matrix.scales[job.matrix] : 1);
+        Quad sum = matrix.bias != nullptr
+                       ? load_quad(matrix.bias + job.matrix * matrix.bias_stride, row, matrix.rows)
+                       : Quad{};
         for (int warp = first_warp; warp < first_warp + warps; ++warp)
             add_quad(sum, *reinterpret_cast<const Quad*>(sums + warp * warp_stride), scale);
         return sum;
@@ -102,7 +105,7 @@ DEVICE void finish_product(const Product& p, const Job& job, const Panel& panel,
     const int index = own_thread() / row_lanes;
     const int row = panel.first_row + offset;
     Quad gate = total(p.matrices[0], index, row, 0);
-    apply_gate(gate, total(p.matrices[1], index, row, warps));
+    apply_gate(p.gating, gate, total(p.matrices[1], index, row, warps));
     UNROLL
     for (int i = 0; i < 4; ++i) {
         if (row + i < 0 || row + i >= p.matrices[0].rows) gate.values[i] = 0;

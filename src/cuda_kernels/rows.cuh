@@ -119,9 +119,71 @@ DEVICE void add_quad(Quad& sum, const Quad& term, float weight = 1) {
     for (int i = 0; i < 4; ++i) sum.values[i] += weight * term.values[i];
 }
 
-DEVICE void apply_gate(Quad& gate, const Quad& up) {
+DEVICE void scale_quad(Quad& quad, float factor) {
     UNROLL
-    for (int i = 0; i < 4; ++i) gate.values[i] *= up.values[i] / (1 + expf(-gate.values[i]));
+    for (float& value : quad.values) value *= factor;
+}
+
+DEVICE void multiply_quad(Quad& quad, const Quad& factors) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) quad.values[i] *= factors.values[i];
+}
+
+DEVICE float dot_quads(const Quad& a, const Quad& b) {
+    return (a.values[0] * b.values[0] + a.values[1] * b.values[1]) +
+           (a.values[2] * b.values[2] + a.values[3] * b.values[3]);
+}
+
+DEVICE float sigmoid(float logit) {
+    return 1 / (1 + expf(-logit));
+}
+
+// Every kind is a product with a sigmoid, since (1 + tanh x) / 2 = sigmoid(2x). The cuts let a NaN through.
+DEVICE float gated(const Gating& gating, float gate, float up) {
+    float logit = gate;
+    if (gating.kind == Gating::Kind::gelu) {
+        logit *= 1.5957691216F * (1 + 0.044715F * gate * gate);
+    } else if (gating.kind == Gating::Kind::sigmoid) {
+        gate = 1;
+    } else if (gating.kind == Gating::Kind::clamped_silu) {
+        gate = smaller(gating.limit, gate);
+        logit = Gating::clamped_slope * gate;
+        up = larger(smaller(gating.limit, up), -gating.limit) + 1;
+    }
+    return gate * (up / (1 + expf(-logit)));
+}
+
+DEVICE void apply_gate(const Gating& gating, Quad& gate, const Quad& up) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) gate.values[i] = gated(gating, gate.values[i], up.values[i]);
+}
+
+// What an RMS norm multiplies by.
+DEVICE float norm_factor(float squares, int count, float epsilon) {
+    return 1 / sqrtf(squares / static_cast<float>(count) + epsilon);
+}
+
+// All lanes of a warp call this together.
+DEVICE float warp_norm_factor(const float* values, int count, float epsilon) {
+    float squares = 0;
+    for (int i = own_lane(); i < count; i += warp_lanes) squares += values[i] * values[i];
+    return norm_factor(lane_sum(squares, warp_lanes), count, epsilon);
+}
+
+// It needs block_sum_bytes of shared memory.
+DEVICE float block_sum(float value) {
+    float* sums = shared_memory<float>();
+    value = lane_sum(value, warp_lanes);
+    __syncthreads();
+    if (own_lane() == 0) sums[own_warp()] = value;
+    __syncthreads();
+    float total = 0;
+    for (int warp = 0; warp < block_threads() / warp_lanes; ++warp) total += sums[warp];
+    return total;
+}
+
+DEVICE int mapped_row(const int* map, int row) {
+    return map != nullptr ? map[row] : row;
 }
 
 // All lanes of a warp call this together, and each eight hold one group. Those that are not `live`, or are
@@ -156,20 +218,73 @@ DEVICE int own_column() {
     return 4 * (static_cast<int>(blockIdx.y) * block_threads() + own_thread());
 }
 
+// The warp takes in turn each run of `row` that its quads reach into.
+DEVICE void normalize_runs(const Prepare& p, const float* row, int column, Quad& quad) {
+    const int first = column - 4 * own_lane();
+    const int end = smaller(first + 4 * warp_lanes, p.width);
+    for (int start = larger(first, 0) / p.norm_size * p.norm_size; start < end; start += p.norm_size) {
+        const float factor = warp_norm_factor(row + start, p.norm_size, p.epsilon);
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+            if (const int index = column + i - start; index >= 0 && index < p.norm_size)
+                quad.values[i] *= factor * p.norm[index];
+        }
+    }
+}
+
 KERNEL(prepare, Prepare, row_threads, 8) {
     const int64_t row = blockIdx.x;
     if (row >= int64_t{*p.rows} * p.rows_per_token) return;
-    const int column = own_column();
-    Quad quad = load_quad(p.source + row * p.source_stride, column - p.lead, p.width);
-    if (p.up != nullptr) apply_gate(quad, load_quad(p.up + row * p.source_stride, column - p.lead, p.width));
-    store_activations(p.output, row, column, quad);
+    const int column = own_column() - p.lead;
+    Quad quad = load_quad(p.source + row * p.source_stride, column, p.width);
+    if (p.up != nullptr) {
+        const float* up_row = p.up + row * (p.up_stride > 0 ? p.up_stride : p.source_stride);
+        Quad up = load_quad(up_row, column, p.width);
+        if (p.norm != nullptr) normalize_runs(p, up_row, column, up);
+        apply_gate(p.gating, quad, up);
+    }
+    store_activations(p.output, row, own_column(), quad);
 }
 
 KERNEL(add_bias, AddBias, row_threads, 8) {
     float* row = p.values + int64_t{blockIdx.x} * p.width;
     Quad quad = load_quad(row, own_column(), p.width);
-    add_quad(quad, load_quad(p.bias, own_column(), p.width));
+    if (p.scale != nullptr) scale_quad(quad, *p.scale);
+    if (p.bias != nullptr) add_quad(quad, load_quad(p.bias, own_column(), p.width));
     store_quad(row, own_column(), p.width, quad);
+}
+
+// A warp takes one run.
+KERNEL(elementwise, Elementwise, row_threads, 8) {
+    const int row = static_cast<int>(blockIdx.x);
+    const int size = p.run_size();
+    const int start = (static_cast<int>(blockIdx.y) * (row_threads / warp_lanes) + own_warp()) * size;
+    if (row >= *p.rows || start >= p.width) return;
+    const float* input =
+        p.input + int64_t{mapped_row(p.source_rows, row)} * (p.input_stride > 0 ? p.input_stride : p.width);
+    float factor = p.scale != 0 ? p.scale : 1;
+    if (p.norm_size > 0) factor *= warp_norm_factor(input + start, size, p.epsilon);
+    if (p.gate != nullptr) factor *= sigmoid(p.gate[row]);
+    for (int column = start + own_lane(); column < smaller(start + size, p.width); column += warp_lanes) {
+        const int64_t index = int64_t{row} * p.width + column;
+        float value = input[column] * factor;
+        if (p.weight != nullptr) value *= p.weight[p.weight_size > 0 ? column % p.weight_size : column];
+        if (p.addend != nullptr) value += p.addend[index];
+        p.output[index] = p.cap != 0 ? p.cap * tanhf(value / p.cap) : value;
+    }
+}
+
+KERNEL(mean_squares, MeanSquares, sum_threads, 1) {
+    const int64_t row = blockIdx.x;
+    if (row >= *p.rows) return;
+    const int width = p.widths[blockIdx.y];
+    float squares = 0;
+    for (int column = 4 * own_thread(); column < width; column += 4 * block_threads()) {
+        const Quad quad = load_quad(p.inputs[blockIdx.y] + row * width, column, width);
+        squares += dot_quads(quad, quad);
+    }
+    squares = block_sum(squares);
+    if (own_thread() == 0) p.output[2 * row + blockIdx.y] = p.factors[blockIdx.y] * squares;
 }
 
 }  // namespace inspan::cuda

@@ -22,12 +22,9 @@ DEVICE void for_each_row(const int* rows, const Use& use) {
     for (int row = static_cast<int>(blockIdx.x); row < count; row += static_cast<int>(gridDim.x)) use(row);
 }
 
-DEVICE int mapped_row(const int* map, int row) {
-    return map != nullptr ? map[row] : row;
-}
-
 DEVICE Quad term_quad(const Term& term, int64_t row, int column, int width) {
     Quad sum = term.dense != nullptr ? load_quad(term.dense + row * width, column, width) : Quad{};
+    if (term.dense_gate != nullptr) scale_quad(sum, sigmoid(term.dense_gate[row]));
     const Routes& routes = term.routes;
     for (int slot = 0; term.results != nullptr && slot < routes.active; ++slot) {
         if (held_expert(routes, row, slot) < 0) continue;
@@ -88,34 +85,65 @@ KERNEL(collect_rows, CollectRows, sum_threads, 1) {
     });
 }
 
-// It needs a float of shared memory for each warp.
-DEVICE float block_sum(float value) {
-    float* sums = shared_memory<float>();
-    value = lane_sum(value, warp_lanes);
-    __syncthreads();
-    if (own_lane() == 0) sums[own_warp()] = value;
-    __syncthreads();
-    float total = 0;
-    for (int warp = 0; warp < block_threads() / warp_lanes; ++warp) total += sums[warp];
-    return total;
+// Terms are added in rank order and as they are in the mailboxes, the rank's own too, so all ranks get the
+// same bits.
+class RowSum {
+public:
+    DEVICE RowSum(const AddNorm& p, const DeviceMailboxes& mailboxes, int row)
+        : p_(p),
+          mailboxes_(mailboxes),
+          row_(row),
+          senders_(visited_members(p.exchange, p.dispatched, row)),
+          source_(mapped_row(p.stage_rows, row)) {}
+
+    // With the bias.
+    DEVICE Quad at(int column) const {
+        Quad sum = p_.sends != 0 ? Quad{} : term_quad(p_.term, row_, column, p_.width);
+        for (int member = 0; member < p_.exchange.members; ++member) {
+            if ((senders_ >> member & 1) != 0) add_quad(sum, mailboxes_.read(member, source_, column));
+        }
+        if (p_.bias != nullptr) add_quad(sum, load_quad(p_.bias, column, p_.width));
+        return sum;
+    }
+
+private:
+    const AddNorm& p_;
+    const DeviceMailboxes& mailboxes_;
+    const int row_;
+    const uint32_t senders_;
+    const int source_;
+};
+
+// A sum that has a norm of its own waits here, since its terms may be a bus away.
+DEVICE float* waiting_sum() {
+    return shared_memory<float>() + block_sum_bytes / 4;
 }
 
-// Returns the thread's part of the sum of squares. Terms are added in rank order and as they are in the
-// mailboxes, the rank's own too, so all ranks get the same bits.
-DEVICE float update_stream(const AddNorm& p, const DeviceMailboxes& mailboxes, int row, const float* stream) {
-    const uint32_t senders = visited_members(p.exchange, p.dispatched, row);
-    const int source = mapped_row(p.stage_rows, row);
+// Leaves it there, times its weight, and returns the norm's factor.
+DEVICE float set_sum_aside(const AddNorm& p, const RowSum& sum) {
     float squares = 0;
     for_each_quad(p.width, [&](int column) {
-        Quad sum = p.sends != 0 ? Quad{} : term_quad(p.term, row, column, p.width);
-        for (int member = 0; member < p.exchange.members; ++member) {
-            if ((senders >> member & 1) != 0) add_quad(sum, mailboxes.read(member, source, column));
-        }
-        if (stream != nullptr) add_quad(sum, load_quad(stream, column, p.width));
-        if (p.bias != nullptr) add_quad(sum, load_quad(p.bias, column, p.width));
-        if (p.updated != nullptr) store_quad(p.updated + int64_t{row} * p.width, column, p.width, sum);
-        UNROLL
-        for (const float value : sum.values) squares += value * value;
+        Quad quad = sum.at(column);
+        squares += dot_quads(quad, quad);
+        multiply_quad(quad, load_quad(p.term_weight, column, p.width));
+        store_quad(waiting_sum(), column, p.width, quad);
+    });
+    return norm_factor(block_sum(squares), p.width, p.epsilon);
+}
+
+// Returns the thread's part of the sum of squares.
+DEVICE float update_stream(const AddNorm& p, const DeviceMailboxes& mailboxes, int row, const float* stream) {
+    const RowSum sum(p, mailboxes, row);
+    const bool is_normed = p.term_weight != nullptr;
+    const float factor = (p.term_scale != 0 ? p.term_scale : 1) * (is_normed ? set_sum_aside(p, sum) : 1);
+    float squares = 0;
+    for_each_quad(p.width, [&](int column) {
+        const Quad term = is_normed ? load_quad(waiting_sum(), column, p.width) : sum.at(column);
+        Quad quad = stream != nullptr ? load_quad(stream, column, p.width) : Quad{};
+        add_quad(quad, term, factor);
+        if (p.updated_scale != nullptr) scale_quad(quad, *p.updated_scale);
+        if (p.updated != nullptr) store_quad(p.updated + int64_t{row} * p.width, column, p.width, quad);
+        squares += dot_quads(quad, quad);
     });
     return squares;
 }
@@ -138,14 +166,13 @@ KERNEL(add_norm, AddNorm, sum_threads, 1) {
         const float* stream =
             p.stream != nullptr ? p.stream + int64_t{mapped_row(p.stream_rows, row)} * p.width : nullptr;
         const float squares = update_stream(p, mailboxes, row, stream);
-        if (p.weight == nullptr) return;
-        const float scale = 1 / sqrtf(block_sum(squares) / static_cast<float>(p.width) + p.epsilon);
+        if (p.weight == nullptr && p.unweighted_norm == 0) return;
+        const float factor = norm_factor(block_sum(squares), p.width, p.epsilon);
         // Each thread reads only what it has written itself.
         for_each_quad(p.width, [&](int column) {
             Quad quad = load_quad(p.updated != nullptr ? p.updated + start : stream, column, p.width);
-            const Quad weight = load_quad(p.weight, column, p.width);
-            UNROLL
-            for (int i = 0; i < 4; ++i) quad.values[i] *= scale * weight.values[i];
+            scale_quad(quad, factor);
+            if (p.weight != nullptr) multiply_quad(quad, load_quad(p.weight, column, p.width));
             if (p.plain != nullptr) store_quad(p.plain + start, column, p.width, quad);
             store_activations(p.normed, row, column, quad);
         });

@@ -174,13 +174,38 @@ struct IQ4_XS : Block<WeightType::IQ4_XS> {
     }
 };
 
-// The table has twice the values of E2M1, so the scale is half of 2^(exponent − 127).
+// Twice the values of E2M1, so scales are halved.
+DEVICE Chunk doubled_fp4_levels() {
+    return {{0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC}};
+}
+
+// The scale is 2^(exponent − 127).
 struct MXFP4 : Block<WeightType::MXFP4> {
     static constexpr bool has_offsets = false;
 
     DEVICE Group group(int /*index*/) const {
-        return scaled(look_up_nibbles(words, {{0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC}}),
+        return scaled(look_up_nibbles(words, doubled_fp4_levels()),
                       from_bits(rest[0] < 2 ? 0x00200000U << rest[0] : (rest[0] - 1) << 23));
+    }
+};
+
+// Each 16 weights have an E4M3 scale, and eight bytes whose low nibbles come first.
+struct NVFP4 : Block<WeightType::NVFP4> {
+    static constexpr bool has_offsets = false;
+    static constexpr bool halves_differ = true;
+
+    DEVICE Group group(int index) const {
+        const Group found = look_up_nibbles(words + 4 * index, doubled_fp4_levels());
+        Group result{};
+        UNROLL
+        for (int i = 0; i < 8; ++i) result.words[i] = found.words[i / 4 * 2 + i % 2 + i / 2 % 2 * 4];
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+            // As a half, the same exponent and fraction mean 2⁻⁸ of the value. ggml reads the NaN as 0.
+            const uint32_t bits = byte_of(rest, 2 * index + half) & 0x7F;
+            result.scales[half] = bits == 0x7F ? 0 : 128 * from_half(bits << 7);
+        }
+        return result;
     }
 };
 

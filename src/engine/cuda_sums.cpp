@@ -74,7 +74,7 @@ std::unique_ptr<Links> connect_gpus(const PathTrial& trial, const cuda::Gpu& gpu
                                     const ModelConfig& config, const Plan& plan) {
     if (plan.tp() == 1) return nullptr;
     std::vector<Range> experts;
-    for (const Shard& share : plan.stages[trial.rank / plan.tp()].shards) experts.push_back(share.experts);
+    for (const Shard& shard : plan.stages[trial.rank / plan.tp()].shards) experts.push_back(shard.experts);
     auto links = std::make_unique<Links>(gpu, endpoint, trial.stage, cuda::LinkSizes(config, plan), experts);
     return CudaTester(trial, gpu, *links).connect() ? std::move(links) : nullptr;
 }

@@ -28,6 +28,13 @@ struct AttentionCase {
     std::vector<int> kept;  // the tokens whose results are merged; empty for all
     float sharpness = 6;    // three times the scores' deviation
     std::optional<Cell> not_a_number;
+    int window = 0;
+    bool sinks = false;
+    bool gate = false;
+
+    int oldest_for(int64_t position) const {
+        return window > 0 ? std::max(static_cast<int>(position) + 1 - window, 0) : 0;
+    }
 };
 
 class AttentionCheck {
@@ -37,7 +44,8 @@ public:
           heads_(test.group * test.cache.kv_heads),
           scale_(test.sharpness / std::sqrt(static_cast<float>(test.cache.head_size))),
           pool_(test.cache, contexts(test), random),
-          arrays_(gpu) {
+          arrays_(gpu),
+          sinks_(random.floats(test.sinks ? heads_ : 0, 4, 2)) {
         for (int sequence = 0; sequence < std::ssize(test.runs); ++sequence) add_sequence(sequence, random);
         // A captured step has tiles to spare.
         tiles_.insert(tiles_.begin() + random.below(std::ssize(tiles_)), QueryTile{});
@@ -74,8 +82,9 @@ private:
     }
 
     Table fill_cells(int sequence, int plane, int head, Random& random) {
-        Table cells;
-        for (int position = 0; position < test_.runs[sequence].end; ++position) {
+        // The cells before every window stay poisoned.
+        Table cells(test_.oldest_for(test_.runs[sequence].begin));
+        for (int position = static_cast<int>(cells.size()); position < test_.runs[sequence].end; ++position) {
             const Cell cell{plane, pool_.place(sequence, position), head};
             pool_.write(cell, random.floats(test_.cache.head_size));
             cells.push_back(pool_.read(cell));
@@ -104,24 +113,29 @@ private:
             results_.emplace_back();
             log_sums_.emplace_back();
             for (int head = 0; head < heads_; ++head)
-                add_query(std::span(keys[head / test_.group]).first(position + 1), values[head / test_.group],
-                          random);
+                add_query(head, std::span(keys[head / test_.group]).first(position + 1),
+                          values[head / test_.group], random);
         }
     }
 
-    void add_query(std::span<const Floats> keys, const Table& values, Random& random) {
+    void add_query(int head, std::span<const Floats> keys, const Table& values, Random& random) {
         Floats query = random.floats(test_.cache.head_size);
         for (float& value : query) value = ggml_fp16_to_fp32(queries_.emplace_back(ggml_fp32_to_fp16(value)));
         queries_.resize(round_up(std::ssize(queries_), 16));
         std::vector<double> sums(test_.cache.value_size());
-        double total = 0;
-        for (size_t cell = 0; cell < keys.size(); ++cell) {
+        double total = test_.sinks ? std::exp(sinks_[head]) : 0;
+        for (size_t cell = test_.oldest_for(std::ssize(keys) - 1); cell < keys.size(); ++cell) {
             const double weight =
                 std::exp(scale_ * std::inner_product(query.begin(), query.end(), keys[cell].begin(), 0.0));
             for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * values[cell][i];
             total += weight;
         }
-        for (const double sum : sums) results_.back().push_back(static_cast<float>(sum / total));
+        // Gates have a gap after each head.
+        const Floats gates = random.floats(test_.gate ? std::ssize(sums) + 1 : 0, 3);
+        gates_.insert(gates_.end(), gates.begin(), gates.end());
+        for (size_t i = 0; i < sums.size(); ++i)
+            results_.back().push_back(
+                static_cast<float>(sums[i] / total * (test_.gate ? sigmoid_of(gates[i]) : 1)));
         log_sums_.back().push_back(static_cast<float>(std::log(total)));
     }
 
@@ -133,7 +147,7 @@ private:
         float* log_sums = arrays_.poisoned(split_results_ * heads_);
         const Place* places = arrays_.put(places_);
         gpu.attend({arrays_.put(queries_), pool_.upload(arrays_), places, arrays_.put(tiles_), results,
-                    log_sums, test_.group, size, test_.tile_rows, 0, scale_},
+                    log_sums, test_.group, size, test_.tile_rows, 0, scale_, test_.window},
                    std::ssize(tiles_), test_.cache.kv_heads);
         const int rows = test_.kept.empty() ? tokens : static_cast<int>(test_.kept.size());
         const int per_token = test_.cache.is_latent() ? heads_ : 1;
@@ -147,7 +161,11 @@ private:
                   heads_,
                   per_token,
                   size,
-                  test_.lead};
+                  test_.lead,
+                  arrays_.put(sinks_),
+                  arrays_.put(gates_),
+                  heads_ * (size + 1),
+                  size + 1};
         gpu.merge_splits(merge_, rows + 1);
     }
 
@@ -156,6 +174,8 @@ private:
     const float scale_;
     CachePool pool_;
     Arrays arrays_;
+    const Floats sinks_;
+    Floats gates_;
     std::vector<Place> places_;
     std::vector<QueryTile> tiles_;
     int split_results_ = 0;
@@ -202,8 +222,12 @@ TEST_F(Attending, OverLatentCells) {
 }
 
 TEST_F(Attending, WithinTheSharedMemoryOfTuring) {
-    for (const CacheShape& cache :
-         {CacheShape{576, 1, false, 512}, {768, 1, true, 512}, {320, 1, false, 256}, {512}})
+    for (const CacheShape& cache : {CacheShape{576, 1, false, 512},
+                                    {768, 1, true, 512},
+                                    {320, 1, false, 256},
+                                    {512},
+                                    {512, 1, true},
+                                    {256}})
         check_all_tiles(cache, small_gpu());
 }
 
@@ -234,6 +258,34 @@ TEST_F(Attending, WithScoresWhoseExponentialsWouldOverflow) {
 TEST_F(Attending, MergesTheKeptRowsAfterAnyLead) {
     for (const int size : {10, 64}) {
         for (const int lead : {0, 1, 6, 32, 131}) check({{size, 2}, 5, mixed_runs, 3, 32, lead, {12, 0, 5}});
+    }
+}
+
+TEST_F(Attending, WithinAWindowInAPoolOrARing) {
+    const std::vector<Range> runs{{0, 40}, {250, 270}, {511, 512}, {1020, 1090}, {100000, 100001}};
+    for (const int window : {1, 5, 64, 128, 187, 440}) {
+        for (const int ring_pages : {0, window < 188 ? 1 : 2, 3}) {
+            SCOPED_TRACE(fmt::format("a window of {} in {} pages", window, ring_pages));
+            check({.cache = {.head_size = 32, .quantised = window == 128, .ring_pages = ring_pages},
+                   .group = 1 + random.below(3),
+                   .runs = runs,
+                   .splits = 1 + random.below(4),
+                   .tile_rows = 16 << random.below(3),
+                   .window = window});
+        }
+    }
+}
+
+TEST_F(Attending, WithSinksAndGates) {
+    for (const int size : {10, 64}) {
+        for (int variant = 1; variant < 4; ++variant)
+            check({.cache = {size, 2},
+                   .group = 3,
+                   .runs = mixed_runs,
+                   .splits = 3,
+                   .kept = {12, 0, 5, 1},
+                   .sinks = variant % 2 != 0,
+                   .gate = variant / 2 != 0});
     }
 }
 
@@ -281,6 +333,14 @@ TEST(DividingAttention, SplitsOnlyTheLongSequenceAndJoinsDrafts) {
     std::ranges::transform(work.places, splits.begin(), &Place::splits);
     EXPECT_EQ(splits, std::vector({1, 31, 31, 1}));
     EXPECT_EQ(work.tiles.size(), 33);
+}
+
+TEST(DividingAttention, SplitsByTheWindowAndStartsEachSequenceAtItsRing) {
+    const std::vector<inspan::Run> runs{{.position = 99999, .tokens = 1, .ring = 2},
+                                        {.request = 1, .first_cell = 1 << 20, .position = 63, .tokens = 1}};
+    const AttentionWork work = divide_attention(runs, 4, 16, 32, 128, {128, 3});
+    EXPECT_EQ(std::pair(work.places[0].splits, work.places[0].first_page), std::pair(2, 6));
+    EXPECT_EQ(std::pair(work.places[1].splits, work.places[1].first_page), std::pair(1, 0));
 }
 
 TEST(DividingAttention, GivesEqualSequencesEqualSplitsWhenResultsAreScarce) {

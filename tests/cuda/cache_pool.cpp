@@ -13,14 +13,17 @@ constexpr int q8_block_bytes = 2 + group_values;
 }  // namespace
 
 CachePool::CachePool(CacheShape shape, const std::vector<Range>& positions, Random& random) : shape_(shape) {
+    const auto pages_of = [&](Range own) {
+        return shape.ring_pages > 0 ? Range{0, shape.ring_pages} : own.units(cache_page_cells);
+    };
     int64_t count = 0;
-    for (const Range own : positions) count += own.units(cache_page_cells).size();
+    for (const Range own : positions) count += pages_of(own).size();
     // The one that is left over stands for all that do not exist.
     std::vector<int> pages = random.shuffled(count + 1);
     bytes_.assign((count + 1) * page_bytes(), poison);
     for (const Range own : positions) {
         first_pages_.push_back(static_cast<int>(page_table_.size()));
-        const Range used = own.units(cache_page_cells);
+        const Range used = pages_of(own);
         page_table_.insert(page_table_.end(), used.begin, pages.front());
         for (int64_t i = 0; i < used.size(); ++i) page_table_.push_back(pages[count--]);
     }
@@ -28,8 +31,11 @@ CachePool::CachePool(CacheShape shape, const std::vector<Range>& positions, Rand
 
 std::pair<Bytes, Bytes> CachePool::offsets(const Cell& cell) const {
     const int position = cell.place.position, first_page = cell.place.first_page;
-    const Bytes start = page_table_.at(first_page + position / cache_page_cells) * page_bytes() +
-                        (cell.plane * shape_.kv_heads + cell.head) * head_bytes();
+    const int page = position / cache_page_cells;
+    const Bytes start =
+        page_table_.at(first_page + (shape_.ring_pages > 0 ? page % shape_.ring_pages : page)) *
+            page_bytes() +
+        (cell.plane * shape_.kv_heads + cell.head) * head_bytes();
     const int index = position % cache_page_cells;
     return {start + index * value_bytes(), start + cache_page_cells * value_bytes() + 2 * index * groups()};
 }
@@ -73,7 +79,8 @@ Cache CachePool::upload(Arrays& arrays) const {
             page_bytes(),
             arrays.put(page_table_),
             shape_.head_size,
-            shape_.quantised};
+            shape_.quantised,
+            shape_.ring_pages};
 }
 
 }  // namespace inspan::cuda::test

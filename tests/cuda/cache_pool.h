@@ -11,6 +11,7 @@ struct CacheShape {
     int kv_heads = 1;
     bool quantised = false;
     int latent_size = 0;  // if not 0, the values are that many of the keys'
+    int ring_pages = 0;
 
     bool is_latent() const { return latent_size > 0; }
     int value_size() const { return is_latent() ? latent_size : head_size; }
@@ -25,7 +26,7 @@ struct Cell {
 // It starts poisoned.
 class CachePool {
 public:
-    // Only the pages that hold one of a sequence's `positions` exist.
+    // Only the pages that hold one of a sequence's `positions` exist, or else its ring.
     CachePool(CacheShape shape, const std::vector<Range>& positions, Random& random);
 
     Place place(int sequence, int position) const { return {position, first_pages_[sequence]}; }

@@ -3,8 +3,10 @@
 #include <ggml.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <map>
 #include <mutex>
+#include <numbers>
 #include <numeric>
 
 #include "base/relative_error.h"
@@ -124,8 +126,24 @@ Floats values_of_bytes(const Arrays& arrays, const Activations& activations) {
     return values;
 }
 
-float gated_value(double gate, double up) {
-    return static_cast<float>(gate / (1 + std::exp(-gate)) * up);
+double sigmoid_of(double logit) {
+    return 1 / (1 + std::exp(-logit));
+}
+
+float gated_value(const Gating& gating, double gate, double up) {
+    const double limit = gating.limit, cut = std::min(gate, limit);
+    const double angle = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * std::pow(gate, 3));
+    const std::array kinds{gate * sigmoid_of(gate) * up, gate * (1 + std::tanh(angle)) / 2 * up,
+                           sigmoid_of(gate) * up,
+                           cut * sigmoid_of(1.702 * cut) * (std::clamp(up, -limit, limit) + 1)};
+    return static_cast<float>(kinds.at(static_cast<size_t>(gating.kind)));
+}
+
+void normalize(std::span<float> values, double epsilon) {
+    double squares = 0;
+    for (const double value : values) squares += value * value;
+    for (float& value : values)
+        value = static_cast<float>(value / std::sqrt(squares / values.size() + epsilon));
 }
 
 void print_worst_errors() {

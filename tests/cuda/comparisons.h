@@ -1,6 +1,7 @@
 // Compares what kernels have written with what they should have, row by row.
 #pragma once
 
+#include <array>
 #include <string_view>
 
 #include "arrays.h"
@@ -35,7 +36,16 @@ void expect_activations(const Arrays& arrays, const Activations& actual, const T
 Floats values_of_halves(const Arrays& arrays, const Activations& activations);
 Floats values_of_bytes(const Arrays& arrays, const Activations& activations);
 
-float gated_value(double gate, double up);
+// One of each kind. The limit cuts a good part of the tests' values.
+constexpr std::array<Gating, 4> gatings{{{Gating::Kind::silu},
+                                         {Gating::Kind::gelu},
+                                         {Gating::Kind::sigmoid},
+                                         {Gating::Kind::clamped_silu, 0.4F}}};
+
+double sigmoid_of(double logit);
+float gated_value(const Gating& gating, double gate, double up);
+// An RMS norm, with no weight.
+void normalize(std::span<float> values, double epsilon);
 
 // Of the rows that were within their limits.
 void print_worst_errors();

@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 #include "cache_pool.h"
 #include "comparisons.h"
@@ -29,13 +28,26 @@ struct PartValues {
     int stride = 0;
     Floats values;
     Floats norm;
+    int token_stride = 0;
+    bool unweighted_norm = false;
+    Floats mean_squares;  // two for each token, of which the first counts
 
-    HeadPart upload(Arrays& arrays) const { return {arrays.put(values), arrays.put(norm), stride, size}; }
+    HeadPart upload(Arrays& arrays) const {
+        return {arrays.put(values), arrays.put(norm),         stride, size, token_stride,
+                unweighted_norm,    arrays.put(mean_squares), 2};
+    }
 
-    Floats normed(int head) const {
-        Floats own(values.begin() + head * stride, values.begin() + head * stride + size);
-        const double squares = std::inner_product(own.begin(), own.end(), own.begin(), 0.0);
-        for (size_t i = 0; i < norm.size(); ++i) own[i] *= norm[i] / std::sqrt(squares / size + epsilon);
+    Floats normed(int token, int head, int heads) const {
+        const auto first =
+            values.begin() + token * (token_stride > 0 ? token_stride : heads * stride) + head * stride;
+        Floats own(first, first + size);
+        if (!mean_squares.empty()) {
+            for (int i = 0; i < size; ++i)
+                own[i] *= norm[head * size + i] / std::sqrt(mean_squares[2 * token] + epsilon);
+        } else if (unweighted_norm || !norm.empty()) {
+            normalize(own, epsilon);
+            for (size_t i = 0; i < norm.size(); ++i) own[i] *= norm[i];
+        }
         return own;
     }
 };
@@ -44,21 +56,25 @@ struct HeadValues {
     PartValues plain;
     PartValues rotated;
     int count = 0;
+    int unturned = 0;
 
-    Heads upload(Arrays& arrays) const { return {plain.upload(arrays), rotated.upload(arrays), count}; }
+    Heads upload(Arrays& arrays) const {
+        return {plain.upload(arrays), rotated.upload(arrays), count, unturned};
+    }
 
     Floats expected(int token, int head, int position, bool adjacent_pairs) const {
-        Floats turned = rotated.normed(token * count + head);
-        for (int pair = 0; pair < rotated.size / 2; ++pair) {
+        Floats turned = rotated.normed(token, head, count);
+        const int size = rotated.size - unturned;
+        for (int pair = 0; pair < size / 2; ++pair) {
             float& first = turned[adjacent_pairs ? 2 * pair : pair];
-            float& second = turned[adjacent_pairs ? 2 * pair + 1 : pair + rotated.size / 2];
-            const double angle = position * radians_per_position(pair, rotated.size);
+            float& second = turned[adjacent_pairs ? 2 * pair + 1 : pair + size / 2];
+            const double angle = position * radians_per_position(pair, size);
             const double cosine = magnitude * std::cos(angle);
             const double sine = magnitude * std::sin(angle);
             std::tie(first, second) =
                 std::pair(first * cosine - second * sine, first * sine + second * cosine);
         }
-        Floats whole = plain.normed(token * count + head);
+        Floats whole = plain.normed(token, head, count);
         whole.insert(whole.end(), turned.begin(), turned.end());
         return whole;
     }
@@ -88,16 +104,18 @@ std::vector<uint64_t> frequencies_of(int size) {
     return frequencies;
 }
 
-void check_heads(const Gpu& gpu, const CacheShape& shape, bool adjacent_pairs, bool norms, Random& random) {
-    SCOPED_TRACE(fmt::format("heads of {}, quantised {}, adjacent pairs {}, norms {}", shape.head_size,
-                             shape.quantised, adjacent_pairs, norms));
+void check_heads(const CacheShape& shape, const std::array<HeadValues, 3>& heads, Random& random,
+                 bool adjacent_pairs = false, int growth_period = 0) {
+    constexpr float growth = 0.1F;
+    SCOPED_TRACE(fmt::format("heads of {}, quantised {}, adjacent pairs {}", shape.head_size, shape.quantised,
+                             adjacent_pairs));
+    const Gpu& gpu = first_gpu();
     CachePool pool(shape, positions, random);
     std::vector<Place> places;
     for (int sequence = 0; sequence < std::ssize(positions); ++sequence) {
         for (int64_t position = positions[sequence].begin; position < positions[sequence].end; ++position)
             places.push_back(pool.place(sequence, static_cast<int>(position)));
     }
-    const auto heads = random_heads(shape, norms, random);
     const int stride = static_cast<int>(round_up(shape.head_size, 16));
     Arrays arrays(gpu);
     const StoreHeads launch{heads[0].upload(arrays),
@@ -107,10 +125,12 @@ void check_heads(const Gpu& gpu, const CacheShape& shape, bool adjacent_pairs, b
                             pool.upload(arrays),
                             arrays.put(places),
                             arrays.count(tokens),
-                            arrays.put(frequencies_of(shape.head_size - shape.latent_size)),
+                            arrays.put(frequencies_of(heads[0].rotated.size - heads[0].unturned)),
                             magnitude,
                             epsilon,
-                            adjacent_pairs};
+                            adjacent_pairs,
+                            growth,
+                            growth_period};
     gpu.store_heads(launch, tokens + 2);
     pool.download(arrays, launch.cache);
 
@@ -123,7 +143,11 @@ void check_heads(const Gpu& gpu, const CacheShape& shape, bool adjacent_pairs, b
             for (int head = 0; head < heads[kind].count; ++head) {
                 (kind == 0 ? queries : cells)
                     .push_back(heads[kind].expected(token, head, places[token].position, adjacent_pairs));
-                if (kind == 0) continue;
+                if (kind == 0) {
+                    const int periods = growth_period > 0 ? places[token].position / growth_period : 0;
+                    for (float& value : queries.back()) value *= 1 + growth * std::log(1.0 + periods);
+                    continue;
+                }
                 const Cell cell{kind - 1, places[token], head};
                 std::ranges::copy(pool.read(cell), std::back_inserter(stored_cells));
                 pool.erase(cell);
@@ -136,11 +160,11 @@ void check_heads(const Gpu& gpu, const CacheShape& shape, bool adjacent_pairs, b
 }
 
 void check_all_variants(const std::vector<CacheShape>& shapes) {
-    const Gpu& gpu = first_gpu();
     Random random(4);
     for (const CacheShape& shape : shapes) {
         for (const bool adjacent_pairs : {false, true}) {
-            for (const bool norms : {false, true}) check_heads(gpu, shape, adjacent_pairs, norms, random);
+            for (const bool norms : {false, true})
+                check_heads(shape, random_heads(shape, norms, random), random, adjacent_pairs);
         }
     }
 }
@@ -155,6 +179,48 @@ TEST(StoredHeads, AsBytes) {
 
 TEST(StoredHeads, OfLatentAttention) {
     check_all_variants({{576, 1, false, 512}, {576, 1, true, 512}, {26, 1, false, 20}, {64, 1, true, 48}});
+}
+
+TEST(StoredHeads, InARing) {
+    check_all_variants({{.head_size = 32, .kv_heads = 2, .ring_pages = 3},
+                        {.head_size = 512, .quantised = true, .ring_pages = 1}});
+}
+
+class UnusualHeads : public testing::Test {
+protected:
+    const CacheShape shape{64, 2};
+    Random random{8};
+    std::array<HeadValues, 3> heads = random_heads(shape, true, random);
+};
+
+TEST_F(UnusualHeads, TurnOnlyTheirStart) {
+    heads[0].unturned = heads[1].unturned = 48;
+    for (const bool adjacent_pairs : {false, true}) check_heads(shape, heads, random, adjacent_pairs);
+}
+
+TEST_F(UnusualHeads, AreNotTurnedAtAll) {
+    for (HeadValues& own : std::span(heads).first(2)) std::swap(own.plain, own.rotated);
+    check_heads(shape, heads, random);
+}
+
+TEST_F(UnusualHeads, HaveValuesWithANormButNoWeight) {
+    heads[2].plain.unweighted_norm = true;
+    check_heads(shape, heads, random);
+}
+
+TEST_F(UnusualHeads, ShareOneNormAndLieInWiderRows) {
+    for (HeadValues& own : std::span(heads).first(2)) {
+        PartValues& part = own.rotated;
+        part.token_stride = own.count * part.size + 9;
+        part.values = random.floats(tokens * part.token_stride);
+        part.norm = random.floats(own.count * part.size, 0.5F, 1);
+        part.mean_squares = random.floats(2 * tokens, 0.09F, 0.1F);
+    }
+    check_heads(shape, heads, random);
+}
+
+TEST_F(UnusualHeads, HaveQueriesThatGrowWithThePosition) {
+    check_heads(shape, heads, random, true, 256);
 }
 
 }  // namespace

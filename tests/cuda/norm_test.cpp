@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <numeric>
 
 #include "comparisons.h"
 #include "emulator.h"
@@ -16,7 +15,21 @@ constexpr int active = 3;
 constexpr ExpertRange held{1, 4};
 
 // What a launch has, a bit for each.
-enum Part { dense = 1, experts = 2, stream = 4, stream_rows = 8, bias = 16, norm = 32, all_parts = 63 };
+enum Part {
+    dense = 1,
+    experts = 2,
+    stream = 4,
+    stream_rows = 8,
+    bias = 16,
+    norm = 32,
+    usual_parts = 63,
+    dense_gate = 64,
+    term_norm = 128,
+    term_scale = 256,
+    updated_scale = 512,
+    no_weight = 1024,
+    all_parts = 2047
+};
 
 class AddingAndNorming : public testing::Test {
 protected:
@@ -46,28 +59,54 @@ protected:
 
     static Table normed(Table sums, const Floats& weight) {
         for (Floats& row : sums) {
-            const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
-            for (size_t i = 0; i < row.size(); ++i)
-                row[i] *= weight[i] / std::sqrt(squares / row.size() + epsilon);
+            normalize(row, epsilon);
+            for (size_t i = 0; i < weight.size(); ++i) row[i] *= weight[i];
         }
         return sums;
     }
 
+    static void scale(Floats& row, double factor) {
+        for (float& value : row) value = static_cast<float>(value * factor);
+    }
+
+    // All that comes before the stream.
+    void add_term(Arrays& arrays, Table& sums, int parts, AddNorm& launch) {
+        const float* dense_rows = (parts & dense) != 0 ? add_rows(arrays, sums, {0, 1, 2}) : nullptr;
+        const Floats logits = random.floats((parts & dense_gate) != 0 ? rows : 0, 3);
+        for (size_t row = 0; row < logits.size(); ++row) scale(sums[row], sigmoid_of(logits[row]));
+        if ((parts & experts) != 0) launch.term = add_experts(arrays, sums, launch.width);
+        launch.term.dense = dense_rows;
+        launch.term.dense_gate = arrays.put(logits);
+        if ((parts & bias) != 0) launch.bias = add_rows(arrays, sums, {0, 0, 0});
+        if ((parts & term_norm) != 0) {
+            const Floats weight = random.floats(launch.width, 0.5F, 1);
+            launch.term_weight = arrays.put(weight);
+            sums = normed(sums, weight);
+        }
+        if ((parts & term_scale) == 0) return;
+        launch.term_scale = 0.22F;
+        for (Floats& row : sums) scale(row, launch.term_scale);
+    }
+
     void check(int width, int parts) {
-        SCOPED_TRACE(fmt::format("width {}, parts {:06b}", width, parts));
+        SCOPED_TRACE(fmt::format("width {}, parts {:011b}", width, parts));
         const auto has = [&](Part part) { return (parts & part) != 0; };
         const std::vector<int> same{0, 1, 2}, picked{4, 0, 2};
         Arrays arrays(gpu);
         Table sums(rows, Floats(width));
         AddNorm launch{.rows = arrays.count(rows), .width = width, .epsilon = epsilon};
-        if (has(experts)) launch.term = add_experts(arrays, sums, width);
-        if (has(dense)) launch.term.dense = add_rows(arrays, sums, same);
+        add_term(arrays, sums, parts, launch);
         if (has(stream)) launch.stream = add_rows(arrays, sums, has(stream_rows) ? picked : same);
         if (has(stream_rows)) launch.stream_rows = arrays.put(picked);
-        if (has(bias)) launch.bias = add_rows(arrays, sums, {0, 0, 0});
+        if (has(updated_scale)) {
+            launch.updated_scale = arrays.put(Floats{0.7F});
+            for (Floats& row : sums) scale(row, 0.7F);
+        }
         // With nothing to add, the stream is only read.
-        if ((parts & ~stream_rows) != (stream | norm)) launch.updated = arrays.poisoned((rows + 1) * width);
-        const Floats weight = random.floats(has(norm) ? width : 0, 0.5F, 1);
+        if ((parts & ~stream_rows & ~no_weight) != (stream | norm))
+            launch.updated = arrays.poisoned((rows + 1) * width);
+        const Floats weight = random.floats(has(norm) && !has(no_weight) ? width : 0, 0.5F, 1);
+        launch.unweighted_norm = has(norm) && has(no_weight);
         launch.weight = arrays.put(weight);
         launch.plain = arrays.poisoned((rows + 1) * width);
         launch.normed = arrays.activations(rows + 1, width);
@@ -83,12 +122,14 @@ protected:
 };
 
 TEST_F(AddingAndNorming, WithAnyPartMissing) {
-    for (int parts = 0; parts <= all_parts; ++parts) check(100 + random.below(200), parts);
+    for (int parts = 0; parts <= usual_parts; ++parts) check(100 + random.below(200), parts);
+    for (int round = 0; round < 128; ++round) check(100 + random.below(200), random.below(all_parts + 1));
 }
 
 TEST_F(AddingAndNorming, RowsOfAnyWidth) {
     for (const int width : {5, 32, 127, 128, 130, 4096, 4099, 7168, 16384}) {
-        check(width, all_parts);
+        check(width, usual_parts);
+        check(std::min(width, most_normed_term_width), all_parts);
         check(width, stream | norm);
     }
 }
@@ -115,7 +156,7 @@ TEST_F(AddingAndNorming, InPlace) {
 using AddingAndNormingInEmulator = AddingAndNorming;
 
 TEST_F(AddingAndNormingInEmulator, FailsWithoutTheBarrierOfItsSum) {
-    expect_fault_to_show("no barrier:add_norm:2", [&] { check(1024, all_parts); });
+    expect_fault_to_show("no barrier:add_norm:2", [&] { check(1024, usual_parts); });
 }
 
 }  // namespace

@@ -53,6 +53,7 @@ ProductCheck::ProductCheck(const Gpu& gpu, const ProductShape& shape, Random& ra
     add_uses(random);
     for (const MatrixShape& matrix : shape.matrices) add_matrix(matrix, random);
     if (shape.gated_lead) {
+        product_.gating = shape.gating;
         product_.lead = *shape.gated_lead;
         product_.gated = arrays_.activations(outputs(), product_.lead + shape.matrices[0].rows);
     }
@@ -104,10 +105,12 @@ void ProductCheck::add_matrix(const MatrixShape& matrix, Random& random) {
         decode_rows(type, encoded.data(), weights[i]);
         repack(type, encoded.data(), rows, columns, &panels[i * bytes]);
     }
-    const Floats bias = random.floats(shape_.bias ? rows : 0);
+    const int bias_stride = shape_.experts > 0 ? rows : 0;
+    const Floats bias = random.floats(shape_.bias ? (count - 1) * bias_stride + rows : 0);
+    const Floats scales = random.floats(shape_.scales ? count : 0, 0.5F, 1);
     product_.matrices[expected_.size()] = {
-        arrays_.put(panels), bytes, arrays_.put(bias), arrays_.poisoned(outputs() * rows), rows,
-        held_type(type)};
+        arrays_.put(panels), bytes,       arrays_.put(bias),  arrays_.poisoned(outputs() * rows), rows,
+        held_type(type),     bias_stride, arrays_.put(scales)};
 
     const Floats inputs = grid_rows() > most_vector_rows ? values_of_halves(arrays_, all_forms_)
                           : layout.is_float()            ? arrays_.get(all_forms_.floats)
@@ -116,9 +119,11 @@ void ProductCheck::add_matrix(const MatrixShape& matrix, Random& random) {
     for (const Use& use : uses_) {
         const float* input = &inputs[use.input * all_forms_.stride];
         for (int row = 0; row < rows; ++row) {
-            expected[use.output].push_back(static_cast<float>(
-                std::inner_product(input, input + columns, &weights[use.matrix][row * columns],
-                                   shape_.bias ? bias[row] : 0.0, std::plus(), std::multiplies<double>())));
+            double sum = std::inner_product(input, input + columns, &weights[use.matrix][row * columns], 0.0,
+                                            std::plus(), std::multiplies<double>());
+            if (shape_.scales) sum *= scales[use.matrix];
+            if (shape_.bias) sum += bias[use.matrix * bias_stride + row];
+            expected[use.output].push_back(static_cast<float>(sum));
         }
     }
 }
@@ -160,7 +165,8 @@ void ProductCheck::expect_right() const {
     if (!shape_.gated_lead) return;
     Table gated = expected_[0];
     for (size_t row = 0; row < gated.size(); ++row)
-        std::ranges::transform(gated[row], expected_[1][row], gated[row].begin(), gated_value);
+        std::ranges::transform(gated[row], expected_[1][row], gated[row].begin(),
+                               std::bind_front(gated_value, shape_.gating));
     expect_activations(arrays_, product_.gated, gated, limit(shape_.matrices[0].type), product_.lead);
 }
 

@@ -33,6 +33,8 @@ struct ProductShape {
     int slab_panels = 0;  // if not 0, cuBLAS multiplies
     float spread = 1;     // of the inputs
     float first_input = 0.5F;
+    bool scales = false;
+    Gating gating;
 };
 
 class ProductCheck {

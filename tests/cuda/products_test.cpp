@@ -70,7 +70,8 @@ TEST_F(Products, ThroughCublasInSeveralSlabs) {
                .columns = any_columns(type, 2560),
                .rows = 9 + random.below(9),
                .bias = random.below(2) == 0,
-               .slab_panels = 1 + random.below(2)});
+               .slab_panels = 1 + random.below(2),
+               .scales = random.below(2) == 0});
     }
     check({.matrices = {{GGML_TYPE_Q4_K, 256}}, .columns = 512, .rows = 131, .slab_panels = 3});
 }
@@ -78,7 +79,8 @@ TEST_F(Products, ThroughCublasInSeveralSlabs) {
 TEST_F(Products, OfSeveralMatricesOfMixedTypes) {
     for (int round = 0; round < 30; ++round) {
         ProductShape shape{{{any_type(), any_rows()}, {any_type(), 32}}, 512, 1 + random.below(12)};
-        if (round % 3 != 0) shape.matrices.push_back({any_type(), any_rows()});
+        for (int i = 0; i < round % 3; ++i) shape.matrices.push_back({any_type(), i == 0 ? any_rows() : 2});
+        shape.scales = round % 5 < 2;
         shape.bias = round % 2 == 0;
         check(shape);
     }
@@ -92,7 +94,8 @@ TEST_F(Products, GatedAfterAnyLead) {
                    .columns = 256 * (1 + random.below(5)),
                    .rows = rows,
                    .bias = random.below(4) == 0,
-                   .gated_lead = std::array{0, 32, random.below(32), random.below(256)}[random.below(4)]});
+                   .gated_lead = std::array{0, 32, random.below(32), random.below(256)}[random.below(4)],
+                   .gating = gatings[random.below(4)]});
         }
     }
 }
@@ -127,10 +130,13 @@ TEST_F(Products, OfExperts) {
                                .columns = 256,
                                .rows = rows,
                                .spare_rows = random.below(2),
+                               .bias = random.below(2) == 0,
                                .experts = 6,
                                .active = 1 + random.below(4),
                                .held = held,
-                               .input_per_visit = true};
+                               .input_per_visit = true,
+                               .scales = random.below(2) == 0,
+                               .gating = gatings[random.below(4)]};
             check(shape);
             shape.matrices.push_back({any_type(), 45});
             shape.input_per_visit = false;

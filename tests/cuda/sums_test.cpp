@@ -20,6 +20,7 @@ struct Steps {
     Way way;
     int grid_rows;
     std::vector<int> rows;
+    int exact_width = 0;
 };
 
 Floats terms_of(int member, size_t step, int64_t count) {
@@ -31,7 +32,8 @@ public:
     SummingMember(const Member& member, const Steps& steps)
         : member_(member),
           steps_(steps),
-          size_(steps.grid_rows * member.links.sizes().width),
+          width_(steps.exact_width > 0 ? steps.exact_width : member.links.sizes().width),
+          size_(steps.grid_rows * width_),
           counts_(member.arrays.poisoned<int>(2)),
           terms_(member.arrays.poisoned(sums_in_a_step * size_)),
           sums_(member.arrays.poisoned(sums_in_a_step * size_)) {}
@@ -71,18 +73,19 @@ private:
         const uint32_t at_start = links.exchanges();
         const auto start = [&](int sum) {
             if (steps_.way == Way::large && sum < sums_in_a_step)
-                links.start_sum(sum % 2, {terms_ + sum * size_}, counts_, steps_.grid_rows);
+                links.start_sum(sum % 2, {terms_ + sum * size_}, counts_, steps_.grid_rows,
+                                steps_.exact_width);
         };
         start(0);
         for (int sum = 0; sum < sums_in_a_step; ++sum) {
             start(sum + 1);
-            AddNorm launch{.updated = sums_ + sum * size_, .rows = counts_, .width = links.sizes().width};
+            AddNorm launch{.updated = sums_ + sum * size_, .rows = counts_, .width = width_};
             if (steps_.way == Way::large) {
                 launch.exchange = links.finish_sum(sum % 2);
             } else {
                 launch.term = {terms_ + sum * size_};
-                launch.exchange =
-                    links.next_exchange(reinterpret_cast<uint32_t*>(counts_ + 1), at_start, steps_.grid_rows);
+                launch.exchange = links.next_exchange(reinterpret_cast<uint32_t*>(counts_ + 1), at_start,
+                                                      steps_.grid_rows, steps_.exact_width);
                 launch.sends = 1;
             }
             member_.gpu.add_norm(launch, steps_.grid_rows);
@@ -91,6 +94,7 @@ private:
 
     const Member& member_;
     const Steps& steps_;
+    const int width_;
     const int64_t size_;  // of one term
     int* const counts_;   // the rows, and the exchanges before the step
     float* const terms_;
@@ -104,6 +108,7 @@ void check_sums(StageShape shape, const Steps& steps) {
     shape.batch_rows = (steps.way == Way::large ? 2 : 1) * steps.grid_rows;
     std::vector<Table> sums(shape.members);
     run_stage(shape, [&](const Member& member) { sums[member.number] = SummingMember(member, steps).run(); });
+    if (steps.exact_width > 0) std::tie(shape.width, shape.wire) = std::pair(steps.exact_width, Wire::f32);
     for (size_t step = 0; step < steps.rows.size(); ++step) {
         const Floats& first = sums[0][step];
         Floats total(first.size());
@@ -144,6 +149,15 @@ TEST(LinksSum, LargeTermsWithBothHalvesInFlight) {
         if (shape.wire == Wire::q8) check_sums(shape, {Way::large, 15, {15}});
         check_sums(shape, {Way::large, 67, {67, 50}});
     }
+}
+
+TEST(LinksSum, NarrowRowsAsFloatsWhateverTheWire) {
+    for (const Carrier carrier : {Carrier::peer_memory, Carrier::host_memory}) {
+        check_sums({3, carrier, Wire::q8}, {Way::replayed, 64, {64, 3}, 2});
+        check_sums({2, carrier, Wire::bf16}, {Way::large, 67, {67, 50}, 2});
+    }
+    const int members = std::min(2, static_cast<int>(list_gpus().size()));
+    check_sums({members, Carrier::nccl, Wire::bf16}, {Way::large, 67, {67}, 2});
 }
 
 TEST(LinksSum, RowsAsWideAsThe70BModels) {

@@ -12,9 +12,10 @@ namespace {
 
 constexpr int default_shared_bytes = 48 * 1024;
 constexpr std::array kernel_names{
-    "prepare",        "add_bias",     "multiply_1",    "multiply_2",   "multiply_4", "multiply_8",
-    "multiply_batch", "widen",        "widen_results", "store_heads",  "attend",     "merge_splits",
-    "route",          "group_visits", "send_rows",     "collect_rows", "add_norm",   "find_candidates"};
+    "prepare",        "add_bias",     "multiply_1",    "multiply_2",     "multiply_4",    "multiply_8",
+    "multiply_batch", "widen",        "widen_results", "store_heads",    "attend",        "merge_splits",
+    "route",          "group_visits", "send_rows",     "collect_rows",   "add_norm",      "find_candidates",
+    "elementwise",    "mean_squares", "convolve",      "delta_rule_128", "delta_rule_256"};
 
 std::string kernels_path() {
     return environment("INSPAN_CUDA_KERNELS");
@@ -94,8 +95,7 @@ void Gpu::add_bias(const AddBias& parameters, int64_t rows) const {
 }
 
 void Gpu::elementwise(const Elementwise& parameters, int64_t rows) const {
-    const int64_t runs =
-        divide_up(parameters.width, parameters.norm_size > 0 ? parameters.norm_size : 4 * warp_lanes);
+    const int64_t runs = divide_up(parameters.width, parameters.run_size());
     launch("elementwise", parameters, {rows, divide_up(runs, row_threads / warp_lanes)}, row_threads);
 }
 

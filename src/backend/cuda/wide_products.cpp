@@ -32,7 +32,8 @@ void WideProducts::multiply(const Matrix& matrix, const Activations& input, int6
             cublas_->multiply(operands, 1 / half_scale, matrix.output + first, matrix.rows);
         }
     }
-    if (matrix.bias != nullptr) gpu_.add_bias({matrix.output, matrix.bias, matrix.rows}, rows);
+    if (matrix.bias != nullptr || matrix.scales != nullptr)
+        gpu_.add_bias({matrix.output, matrix.bias, matrix.rows, matrix.scales}, rows);
 }
 
 }  // namespace inspan::cuda
