@@ -47,12 +47,10 @@ struct Prepare {
 };
 constexpr int row_threads = 128;  // of a kernel that takes four values of a row for each thread
 
-// values = values × *scale + bias. Either may be null.
 struct AddBias {
     float* values;
     const float* bias;
     int width;
-    const float* scale;
 };
 
 // Takes each row of `input` through the steps below in their order, leaving out those that are 0 or null. The
@@ -150,6 +148,8 @@ struct Widen {
     uint16_t* output;
     int stride;
     WeightType type;
+    // One float that multiplies them, or null. Without it, NVFP4's are too large to be summed in halves.
+    const float* scale;
 };
 
 // Turns what cuBLAS has summed in halves into floats. The grid is (rows, parts of a row).
@@ -375,8 +375,8 @@ struct Route {
     int sigmoid;
     int normalized;
     float scale;
-    const float*
-        logit_bias;  // added before the scores are made, whereas `bias` only sways the choice; or null
+    // Added before the scores are made, whereas `bias` only sways the choice. It may be null.
+    const float* logit_bias;
 };
 constexpr int route_threads = 256;
 

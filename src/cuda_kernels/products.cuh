@@ -286,16 +286,17 @@ struct WideRow {
     static constexpr int groups_at_once = 1;
 
     uint16_t* output;
+    float scale;
 
     template <class Type>
     DEVICE void operator()(const Type& block, int index, int column, int ahead) {
-        widen_group(block, index, output + column + ahead * group_values);
+        widen_group(block, index, output + column + ahead * group_values, scale);
     }
 };
 
 KERNEL(widen, Widen, product_threads, 2) {
     const int row = static_cast<int>(blockIdx.x) * panel_rows + own_lane();
-    WideRow own{p.output + int64_t{row} * p.stride};
+    WideRow own{p.output + int64_t{row} * p.stride, p.scale != nullptr ? *p.scale : 1};
     for_each_group(p.type,
                    {p.data, row, p.stride, static_cast<int>(gridDim.y) * product_warps,
                     static_cast<int>(blockIdx.y) * product_warps + own_warp(), 0},

@@ -92,6 +92,16 @@ struct LaneVector {
         for (int i = 0; i < count; ++i) quads[i] = load_quad(values, start(i), size);
     }
 
+    // Like weights, a state is read once in a step, and should not displace activations from the caches.
+    DEVICE void load_state(const float* values, int size) {
+        UNROLL
+        for (int i = 0; i < count; ++i) {
+            quads[i] = is_whole_quad(values, start(i), size)
+                           ? load_weights(reinterpret_cast<const Quad*>(values + start(i)))
+                           : load_quad(values, start(i), size);
+        }
+    }
+
     DEVICE void load_staged(const float* values) {
         UNROLL
         for (int i = 0; i < count; ++i) quads[i] = *reinterpret_cast<const Quad*>(values + start(i));
@@ -134,7 +144,7 @@ public:
           own_(own_thread() / column_lanes) {}
 
     DEVICE void run(const Chain& chain) {
-        state_.load(kept(larger(chain.from, 0)), chain.from >= 0 ? p_.key_size : 0);
+        state_.load_state(kept(larger(chain.from, 0)), chain.from >= 0 ? p_.key_size : 0);
         const int end = chain.first + chain.tokens;
         NO_UNROLL
         for (int first = chain.first; first < end; first += delta_columns) {

@@ -249,8 +249,7 @@ KERNEL(prepare, Prepare, row_threads, 8) {
 KERNEL(add_bias, AddBias, row_threads, 8) {
     float* row = p.values + int64_t{blockIdx.x} * p.width;
     Quad quad = load_quad(row, own_column(), p.width);
-    if (p.scale != nullptr) scale_quad(quad, *p.scale);
-    if (p.bias != nullptr) add_quad(quad, load_quad(p.bias, own_column(), p.width));
+    add_quad(quad, load_quad(p.bias, own_column(), p.width));
     store_quad(row, own_column(), p.width, quad);
 }
 

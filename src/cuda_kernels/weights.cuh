@@ -313,7 +313,7 @@ struct Q6_K : Block<WeightType::Q6_K> {
 
 // Writes one group of a block as 32 halves.
 template <class Type>
-DEVICE void widen_group(const Type& block, int index, uint16_t* output) {
+DEVICE void widen_group(const Type& block, int index, uint16_t* output, float scale = 1) {
     float values[group_values];
     if constexpr (Type::is_float) {
         UNROLL
@@ -329,7 +329,7 @@ DEVICE void widen_group(const Type& block, int index, uint16_t* output) {
         Chunk chunk;
         UNROLL
         for (int j = 0; j < 4; ++j)
-            chunk.words[j] = to_halves(values[8 * i + 2 * j], values[8 * i + 2 * j + 1]);
+            chunk.words[j] = to_halves(scale * values[8 * i + 2 * j], scale * values[8 * i + 2 * j + 1]);
         reinterpret_cast<Chunk*>(output)[i] = chunk;
     }
 }

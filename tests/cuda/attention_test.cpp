@@ -289,6 +289,24 @@ TEST_F(Attending, WithSinksAndGates) {
     }
 }
 
+TEST_F(Attending, WithTheHeadsOfQwenGemmaAndGptOss) {
+    const std::vector<Range> runs{{1100, 1101}, {250, 259}};
+    for (AttentionCase test : std::vector<AttentionCase>{
+             {.cache = {256}, .group = 6, .gate = true},
+             {.cache = {.head_size = 256, .ring_pages = 5}, .group = 2, .window = 1024},
+             {.cache = {512}, .group = 8},
+             {.cache = {512, 1, true}, .group = 8},
+             {.cache = {.head_size = 64, .kv_heads = 2, .ring_pages = 1},
+              .group = 8,
+              .window = 128,
+              .sinks = true}}) {
+        test.runs = runs;
+        test.splits = 2;
+        test.tile_rows = most_tile_rows(test.cache.head_size);
+        check(test);
+    }
+}
+
 TEST_F(Attending, NeverHidesACellThatIsNotANumber) {
     for (int variant = 0; variant < 4; ++variant) {
         const AttentionCase test{.cache = {32, 1, variant / 2 != 0},

@@ -37,6 +37,17 @@ Json emulator_counts() {
     return Json::parse(emulator_hook<const char*()>("inspan_emulator_counts")());
 }
 
+Loads count_loads(const char* kernel, const std::function<void()>& run) {
+    const EmulatorSetting counting("SECTORS", "1");
+    const Json before = emulator_counts();
+    run();
+    const Json after = emulator_counts();
+    const auto added = [&](const char* count) {
+        return after.at(count).value(kernel, 0.0) - before.at(count).value(kernel, 0.0);
+    };
+    return {added("weight_bytes_loaded_by_name"), added("weight_sector_bytes_by_name")};
+}
+
 void expect_fault_to_show(const std::string& fault, const std::function<void()>& compare) {
     compare();
     const EmulatorSetting setting("FAULT", fault);

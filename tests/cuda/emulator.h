@@ -24,6 +24,13 @@ private:
 
 Json emulator_counts();
 
+// Of a kernel's calls of load_weights.
+struct Loads {
+    double bytes;
+    double sector_bytes;  // of all the sectors that each load touches
+};
+Loads count_loads(const char* kernel, const std::function<void()>& run);
+
 // Expects a comparison to pass, and then to fail under the fault.
 void expect_fault_to_show(const std::string& fault, const std::function<void()>& compare);
 

@@ -134,6 +134,15 @@ TEST_F(AddingAndNorming, RowsOfAnyWidth) {
     }
 }
 
+TEST_F(AddingAndNorming, RefusesATermTooWideForANormOfItsOwn) {
+    try {
+        check(most_normed_term_width + 1, all_parts);
+        FAIL();
+    } catch (const Error& error) {
+        EXPECT_NE(std::string_view(error.what()).find("up to 12000 values"), std::string_view::npos);
+    }
+}
+
 TEST_F(AddingAndNorming, InPlace) {
     constexpr int width = 4500;
     Arrays arrays(gpu);

@@ -19,23 +19,23 @@ constexpr Limit converted_limit{"products with weights held as Q8_0", 2e-4};
 
 // Quantising takes long, so matrices draw their blocks from these. Runs of 16 values differ in size and in
 // centre, so that a block's scales and offsets differ too.
-const std::vector<std::byte>& blocks_of(ggml_type type) {
-    static std::map<ggml_type, std::vector<std::byte>> made;
-    std::vector<std::byte>& blocks = made[type];
+const std::vector<std::byte>& blocks_of(ggml_type type, float factor) {
+    static std::map<std::pair<ggml_type, float>, std::vector<std::byte>> made;
+    std::vector<std::byte>& blocks = made[{type, factor}];
     if (!blocks.empty()) return blocks;
     Random random(type);
     Floats values;
     while (values.size() < 8192) {
         const Floats run = random.floats(16, random.floats(1, 0.04F, 0.05F)[0], random.floats(1, 0.02F)[0]);
-        values.insert(values.end(), run.begin(), run.end());
+        for (const float value : run) values.push_back(factor * value);
     }
     blocks.resize(ggml_row_size(type, std::ssize(values)));
     encode_rows(type, values, std::ssize(values), blocks.data());
     return blocks;
 }
 
-std::vector<std::byte> random_weights(ggml_type type, int64_t values, Random& random) {
-    const std::vector<std::byte>& blocks = blocks_of(type);
+std::vector<std::byte> random_weights(ggml_type type, float factor, int64_t values, Random& random) {
+    const std::vector<std::byte>& blocks = blocks_of(type, factor);
     const auto size = static_cast<int64_t>(ggml_type_size(type));
     std::vector<std::byte> weights(ggml_row_size(type, values));
     for (int64_t offset = 0; offset < std::ssize(weights); offset += size)
@@ -101,13 +101,15 @@ void ProductCheck::add_matrix(const MatrixShape& matrix, Random& random) {
     std::vector<uint8_t> panels(count * bytes, poison);
     Table weights(count, Floats(rows * columns));
     for (int i = 0; i < count; ++i) {
-        const std::vector<std::byte> encoded = random_weights(type, rows * columns, random);
+        const std::vector<std::byte> encoded =
+            random_weights(type, shape_.weight_factor, rows * columns, random);
         decode_rows(type, encoded.data(), weights[i]);
         repack(type, encoded.data(), rows, columns, &panels[i * bytes]);
     }
     const int bias_stride = shape_.experts > 0 ? rows : 0;
     const Floats bias = random.floats(shape_.bias ? (count - 1) * bias_stride + rows : 0);
-    const Floats scales = random.floats(shape_.scales ? count : 0, 0.5F, 1);
+    const Floats scales =
+        random.floats(shape_.scales ? count : 0, 0.5F / shape_.weight_factor, 1 / shape_.weight_factor);
     product_.matrices[expected_.size()] = {
         arrays_.put(panels), bytes,       arrays_.put(bias),  arrays_.poisoned(outputs() * rows), rows,
         held_type(type),     bias_stride, arrays_.put(scales)};

@@ -34,6 +34,7 @@ struct ProductShape {
     float spread = 1;     // of the inputs
     float first_input = 0.5F;
     bool scales = false;
+    float weight_factor = 1;  // which the scales undo
     Gating gating;
 };
 

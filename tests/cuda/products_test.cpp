@@ -146,6 +146,35 @@ TEST_F(Products, OfExperts) {
     }
 }
 
+// Their rows are no multiple of 256.
+TEST_F(Products, OfExpertsAsWideAsThoseOfGptOss) {
+    for (const ggml_type type : {GGML_TYPE_MXFP4, GGML_TYPE_NVFP4}) {
+        for (const int rows : {1, 12}) {
+            check({.matrices = {{type, 40}, {type, 40}},
+                   .columns = 2880,
+                   .rows = rows,
+                   .bias = true,
+                   .gated_lead = 0,
+                   .experts = 5,
+                   .active = 4,
+                   .held = {1, 4},
+                   .scales = true,
+                   .gating = gatings.back()});
+        }
+    }
+}
+
+// A checkpoint's NVFP4 blocks reach 6 × 448, and the matrix's scale brings them back.
+TEST_F(Products, ScaleLargeWeightsBeforeTheyAreSummedInHalves) {
+    check({.matrices = {{GGML_TYPE_NVFP4, 40}},
+           .columns = 2048,
+           .rows = 12,
+           .slab_panels = 2,
+           .spread = 300,
+           .scales = true,
+           .weight_factor = 1e4F});
+}
+
 TEST_F(Products, OfTypesWithoutKernels) {
     for (const ggml_type type : {GGML_TYPE_TQ1_0, GGML_TYPE_TQ2_0, GGML_TYPE_IQ3_XXS}) {
         ASSERT_EQ(layout_of(static_cast<WeightType>(type)).values, 0);
@@ -182,15 +211,9 @@ TEST_F(Products, NeverHideAnInputThatIsNotFinite) {
 class ProductsInEmulator : public Products {
 protected:
     void check_sectors(const Gpu& gpu, const char* kernel, const ProductShape& shape) {
-        const EmulatorSetting counting("SECTORS", "1");
-        const Json before = emulator_counts();
-        check_product(gpu, shape, random);
-        const Json after = emulator_counts();
-        const auto added = [&](const char* count) {
-            return after.at(count).value(kernel, 0.0) - before.at(count).value(kernel, 0.0);
-        };
+        const Loads loads = count_loads(kernel, [&] { check_product(gpu, shape, random); });
         const std::pair found{
-            added("weight_bytes_loaded_by_name") / added("weight_sector_bytes_by_name"),
+            loads.bytes / loads.sector_bytes,
             fmt::format("{} of {} on {}", kernel, ggml_type_name(shape.matrices[0].type), gpu.info().model)};
         EXPECT_GE(found.first, limit_) << found.second;
         least_ = std::min(least_, found);

@@ -180,6 +180,17 @@ TEST_F(Recurring, RefusesSizesThatItLacks) {
 
 using RecurringInEmulator = Recurring;
 
+TEST_F(RecurringInEmulator, ReadsEachStateOnceInWholeSectors) {
+    constexpr int heads = 2, size = 128;
+    constexpr int states = 3;  // of the four sequences, one starts from zeros
+    const Loads loads = count_loads("delta_rule_128", [&] {
+        check_delta_rule(mixed_runs,
+                         {.key_heads = 1, .value_heads = heads, .key_size = size, .value_size = size});
+    });
+    EXPECT_EQ(loads.bytes, 4 * states * heads * size * size);
+    EXPECT_EQ(loads.sector_bytes, loads.bytes);
+}
+
 TEST_F(RecurringInEmulator, FailsWithoutEitherBarrier) {
     for (const int barrier : {1, 2}) {
         expect_fault_to_show(fmt::format("no barrier:delta_rule_128:{}", barrier), [&] {

@@ -141,7 +141,7 @@ void Gpu::store_heads(const StoreHeads& parameters, int64_t rows) const {
     launch("store_heads", parameters, {rows, divide_up(heads, row_threads / warp_lanes)}, row_threads);
 }
 
-// Two blocks on a multiprocessor hide each other's loads. A latent head is too large for that.
+// Two blocks on a multiprocessor hide each other's loads. A head of over 256 values is too large for that.
 void Gpu::attend(Attention parameters, int64_t tiles, int64_t kv_heads) const {
     const int room = parameters.cache.head_size > 256 ? info_.shared_bytes : default_shared_bytes;
     const auto bytes = [&] {
@@ -200,6 +200,9 @@ void Gpu::collect_rows(const CollectRows& parameters, int64_t rows) const {
 
 void Gpu::add_norm(const AddNorm& parameters, int64_t rows) const {
     const int term_bytes = parameters.term_weight != nullptr ? 4 * parameters.width : 0;
+    if (term_bytes > 4 * most_normed_term_width)
+        throw failure("the CUDA backend normalises a block's result of up to {} values, not {}",
+                      most_normed_term_width, parameters.width);
     launch("add_norm", parameters, grid_of_exchange(parameters.exchange, rows),
            threads_for(divide_up(parameters.width, 4), sum_threads), block_sum_bytes + term_bytes);
 }

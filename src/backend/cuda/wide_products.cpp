@@ -23,7 +23,8 @@ void WideProducts::multiply(const Matrix& matrix, const Activations& input, int6
     for (int first = 0; first < matrix.rows; first += slab_rows) {
         const int count = std::min(slab_rows, matrix.rows - first);
         const Bytes start = layout_of(matrix.type).matrix_bytes(first, input.stride);
-        gpu_.widen({matrix.data + start, weights, input.stride, matrix.type}, divide_up(count, panel_rows));
+        gpu_.widen({matrix.data + start, weights, input.stride, matrix.type, matrix.scales},
+                   divide_up(count, panel_rows));
         const Cublas::Operands operands{weights, count, input.halves, static_cast<int>(rows), input.stride};
         if (in_halves) {
             cublas_->multiply(operands, sums, slab_rows);
@@ -32,8 +33,7 @@ void WideProducts::multiply(const Matrix& matrix, const Activations& input, int6
             cublas_->multiply(operands, 1 / half_scale, matrix.output + first, matrix.rows);
         }
     }
-    if (matrix.bias != nullptr || matrix.scales != nullptr)
-        gpu_.add_bias({matrix.output, matrix.bias, matrix.rows, matrix.scales}, rows);
+    if (matrix.bias != nullptr) gpu_.add_bias({matrix.output, matrix.bias, matrix.rows}, rows);
 }
 
 }  // namespace inspan::cuda
