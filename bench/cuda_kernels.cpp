@@ -41,7 +41,14 @@ void Rig::fill_pool(std::span<const std::byte> pattern) const {
         gpu.stream().copy(pool.at(done), pool.at(), std::min(done, pool.size() - done));
 }
 
-Memory Rig::holding(std::span<const std::byte> bytes) const {
+void Rig::fill_pool(WeightType type, int columns) const {
+    const auto file_type = static_cast<ggml_type>(type);
+    std::vector<uint8_t> panel(layout_of(type).panel_bytes(columns));
+    repack(file_type, random_rows(file_type, panel_rows, columns).data(), panel_rows, columns, panel.data());
+    fill_pool(std::as_bytes(std::span(panel)));
+}
+
+Memory Rig::holding_bytes(std::span<const std::byte> bytes) const {
     Memory memory(Memory::Kind::device, std::ssize(bytes), "the benchmark");
     upload(gpu.stream(), memory.at(), bytes);
     return memory;
@@ -85,7 +92,7 @@ std::vector<std::byte> random_rows(ggml_type type, int64_t rows, int64_t columns
 
 namespace {
 
-constexpr std::array<std::string_view, 6> part_names{"bandwidth", "products",  "cublas",
+constexpr std::array<std::string_view, 7> part_names{"bandwidth", "products",  "cublas", "experts",
                                                      "attention", "recurrent", "sums"};
 
 void list(const std::vector<GpuInfo>& gpus) {
@@ -126,6 +133,7 @@ void run(std::vector<std::string_view> words) {
                format_figure(rig.bytes_per_s() / 1e9), gpus.front().name(), gpus.front().model);
     if (wants("products")) time_products(rig);
     if (wants("cublas")) time_cublas(rig);
+    if (wants("experts")) time_experts(rig);
     if (wants("attention")) time_attention(rig);
     if (wants("recurrent")) time_recurrent_layers(rig);
     if (wants("sums") && !time_sums(gpus, small)) throw failure("some sums were wrong or late");

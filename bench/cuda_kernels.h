@@ -29,13 +29,17 @@ public:
 
     // Repeats the bytes throughout the pool.
     void fill_pool(std::span<const std::byte> pattern) const;
-    Memory holding(std::span<const std::byte> bytes) const;
+    // With panels, so that any whole number of blocks into the pool, a matrix of any shape starts.
+    void fill_pool(WeightType type, int columns) const;
+    Memory holding(const auto& values) const { return holding_bytes(std::as_bytes(std::span(values))); }
 
     enum class Launches { captured, direct };
     // The median time of a call among several that follow each other. Each gets the next `bytes` of the pool.
     double seconds(Launches launches, Bytes bytes, const std::function<void(uint8_t*)>& issue) const;
 
 private:
+    Memory holding_bytes(std::span<const std::byte> bytes) const;
+
     double bytes_per_s_ = 0;
 };
 
@@ -45,6 +49,7 @@ std::vector<std::byte> random_rows(ggml_type type, int64_t rows, int64_t columns
 
 void time_products(const Rig& rig);
 void time_cublas(const Rig& rig);
+void time_experts(const Rig& rig);
 void time_attention(const Rig& rig);
 void time_recurrent_layers(const Rig& rig);
 // False if any were wrong.

@@ -1,5 +1,5 @@
 // Times products: by weight type, by the shape of the matrix, and against cuBLAS.
-#include "backend/cuda/resident.h"
+#include "backend/cuda/wide_products.h"
 #include "base/strings.h"
 #include "cuda_kernels.h"
 
@@ -29,10 +29,7 @@ public:
           input_(Memory::Kind::device, Bytes{6} * most_rows * shape.columns, "the benchmark"),
           output_(Memory::Kind::device, Bytes{4} * most_rows * shape.outputs, "the benchmark"),
           gated_(Memory::Kind::device, Bytes{6} * most_rows * shape.outputs, "the benchmark") {
-        std::vector<uint8_t> panel(layout_of(type).panel_bytes(shape.columns));
-        repack(file_type(), random_rows(file_type(), panel_rows, shape.columns).data(), panel_rows,
-               shape.columns, panel.data());
-        rig.fill_pool(std::as_bytes(std::span(panel)));
+        rig.fill_pool(type, shape.columns);
     }
 
     Bytes bytes() const { return (shape_.gated ? 2 : 1) * matrix_bytes(); }
@@ -43,7 +40,7 @@ public:
 
     // With `wide`, through cuBLAS.
     double seconds(int rows, const WideProducts* wide = nullptr) const {
-        const Memory count = rig_.holding(std::as_bytes(std::span(&rows, 1)));
+        const Memory count = rig_.holding(std::array{rows});
         Forms forms;
         forms.add(type_);
         Product product{.matrices = {{nullptr, 0, nullptr, output_.at<float>(), shape_.outputs, type_}},

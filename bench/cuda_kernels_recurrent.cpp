@@ -13,11 +13,10 @@ std::vector<std::string> recurrent_row(const Rig& rig, int sequences, int tokens
     std::vector<Run> runs(sequences);
     for (int i = 0; i < sequences; ++i)
         runs[i] = {.request = i, .position = 1, .tokens = tokens, .state_from = i, .state_to = i};
-    const auto held = [&](const auto& values) { return rig.holding(std::as_bytes(std::span(values))); };
-    const Memory count = held(std::array{rows}), steps = held(state_steps(runs));
+    const Memory count = rig.holding(std::array{rows}), steps = rig.holding(state_steps(runs));
     // All inputs read these, and the rates are negative.
-    const Memory random = held(random_floats(int64_t{rows + taps} * channels)),
-                 rates = held(std::vector(value_heads, -0.01F));
+    const Memory random = rig.holding(random_floats(int64_t{rows + taps} * channels)),
+                 rates = rig.holding(std::vector(value_heads, -0.01F));
     const Memory output(Memory::Kind::device, Bytes{4} * rows * channels, "the benchmark");
     const float* values = random.at<float>();
     const int64_t history = (taps - 1) * channels, state = value_heads * size * size;
