@@ -112,7 +112,7 @@ target_link_libraries(inspan-calibrate PRIVATE planner)
 file(GLOB cuda_bench_sources CONFIGURE_DEPENDS bench/cuda_kernels*.cpp)
 add_executable(inspan-cuda-bench ${cuda_bench_sources})
 target_include_directories(inspan-cuda-bench PRIVATE bench)
-target_link_libraries(inspan-cuda-bench PRIVATE backend_cuda)
+target_link_libraries(inspan-cuda-bench PRIVATE backend_cuda backend_ggml hub)
 
 # Hosts work together only if they were built from the same sources.
 file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*)
