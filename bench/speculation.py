@@ -48,7 +48,7 @@ def main() -> None:
             print(
                 f"{task}, {way}: {rate:.1f} tok/s, gain {statistics.median(gains):.2f} "
                 f"({min(gains):.2f} to {max(gains):.2f}), {rounds[0][way]['guessed_tokens']} of "
-                f"{len(rounds[0][way]['output_ids'])} guessed, {'the same' if same else 'ANOTHER'} answer",
+                f"{len(rounds[0][way]['output_ids'])} drafted, {'the same' if same else 'ANOTHER'} answer",
                 flush=True,
             )
 

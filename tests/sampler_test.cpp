@@ -148,11 +148,12 @@ TEST(JsonMode, AgreesWithAParserOnDamagedDocuments) {
 TEST(Step, SurvivesItsBytesAndNoticesWhenTheyAreCut) {
     const auto pieces = std::make_shared<const Pieces>(json_pieces());
     const Sampler sampler({.bias = {{3, 2}}, .format = Format::json, .logprobs = 1}, {}, 0, *pieces);
-    const std::vector<std::byte> bytes =
-        to_bytes(Step{{{4, 5}, {{7, 256, 3, 2, true}}, {{0, 256, 512}}}, {sampler.next()}, pieces});
+    const std::vector<std::byte> bytes = to_bytes(
+        Step{{{4, 5}, {{7, 256, 3, 2, true, 1, 2, 3}}, {{0, 256, 512}}, {{6, 1}}}, {sampler.next()}, pieces});
     const Step step = step_from_bytes(bytes);
     EXPECT_THAT(step.batch.tokens, testing::ElementsAre(4, 5));
-    EXPECT_EQ(step.batch.runs.at(0).first_cell, 256);
+    EXPECT_THAT(step.batch.runs.at(0), testing::FieldsAre(7, 256, 3, 2, true, 1, 2, 3));
+    EXPECT_THAT(step.batch.ring_copies.at(0), testing::FieldsAre(6, 1));
     EXPECT_EQ(step.batch.copies.at(0).cells, 512);
     EXPECT_EQ(*step.pieces, *pieces);
     const std::vector<float> logits = random_logits(std::ssize(*pieces), 1);

@@ -4,112 +4,48 @@
 
 #include <random>
 
-#include "base/hash.h"
 #include "sched/dispatcher.h"
+#include "support/machine.h"
 #include "support/models.h"
 
 namespace inspan::test {
 namespace {
 
 constexpr Token poison = 99;
-
-void require(bool condition, const char* what) {
-    if (!condition) throw failure("{}", what);
-}
-
-Token next_token(std::span<const Token> sequence) {
-    uint64_t state = 0;
-    for (const Token token : sequence) state = mix_bits(state + token);
-    return static_cast<Token>(state % 30);
-}
-
-// A scheduler with the cells that its steps really write.
-struct Machine {
-    explicit Machine(const SchedulerLimits& given)
-        : limits(given), scheduler(given), cells(given.arenas * given.arena_cells, -1) {}
-
-    void copy(const CellCopy& copy) {
-        const int64_t page = limits.page_cells;
-        require(copy.from % page == 0 && copy.to % page == 0 && copy.cells % page == 0, "a copy cuts a page");
-        require(std::abs(copy.from - copy.to) >= copy.cells, "a copy overlaps itself");
-        require(std::min(copy.from, copy.to) / limits.arena_cells ==
-                    (std::max(copy.from, copy.to) + copy.cells - 1) / limits.arena_cells,
-                "a copy leaves its arena");
-        std::copy_n(&cells.at(copy.from), copy.cells, &cells.at(copy.to));
-    }
-
-    std::optional<Batch> issue() {
-        std::optional<Batch> batch = scheduler.next();
-        if (!batch) return batch;
-        require(std::ssize(batch->tokens) <= limits.batch_tokens && batch->outputs() <= limits.outputs,
-                "a step is too large");
-        for (const CellCopy& each : batch->copies) copy(each);
-        std::vector<Token>& sampled = in_flight.emplace_back();
-        auto tokens = batch->tokens.begin();
-        for (const Run& run : batch->runs) {
-            std::copy_n(tokens, run.tokens, &cells.at(run.first_cell + run.position));
-            tokens += run.tokens;
-            if (run.wants_logits)
-                sampled.push_back(
-                    next_token(std::span(cells).subspan(run.first_cell, run.position + run.tokens)));
-        }
-        require(std::ssize(in_flight) <= limits.stages + 1, "too many steps are in flight");
-        check_pool();
-        return batch;
-    }
-
-    std::vector<Produced> complete() {
-        std::vector<Produced> produced = scheduler.complete(in_flight.front());
-        in_flight.pop_front();
-        return produced;
-    }
-
-    void check_pool() const {
-        std::vector<char> owners(cells.size() / limits.page_cells);
-        int64_t held = 0;
-        for (const Extent& extent : scheduler.pool().extents()) {
-            require(extent.cells.units(limits.arena_cells) == Range{extent.arena, extent.arena + 1},
-                    "an extent leaves its arena");
-            for (int64_t cell = extent.cells.begin; cell < extent.cells.end; cell += limits.page_cells)
-                require(++owners[cell / limits.page_cells] == 1, "two extents share a page");
-            require(std::ssize(extent.tokens) <= extent.cells.size() &&
-                        std::equal(extent.tokens.begin(), extent.tokens.end(), &cells[extent.cells.begin]),
-                    "an extent does not hold what it says");
-            if (extent.held) held += extent.cells.size();
-        }
-        for (int64_t arena = 0; arena < limits.arenas; ++arena) held += scheduler.pool().spare_cells(arena);
-        require(held == std::ssize(cells), "cells were lost");
-    }
-
-    // Returns the number of tokens computed.
-    int64_t run_to_end() {
-        int64_t tokens = 0;
-        for (; const std::optional<Batch> batch = issue(); complete()) tokens += std::ssize(batch->tokens);
-        return tokens;
-    }
-
-    SchedulerLimits limits;
-    Scheduler scheduler;
-    std::vector<Token> cells;
-    std::deque<std::vector<Token>> in_flight;
-};
+constexpr int64_t longest_sequence = 47;  // that a simulation can make
 
 struct Coverage {
     int64_t copies = 0;
     int64_t preemptions = 0;
     int64_t losses = 0;
     int64_t culprits = 0;
-    int64_t guessed = 0;
+    int64_t drafted = 0;
+    int64_t resumed = 0;
+    int64_t ring_copies = 0;
+    int64_t snapshots = 0;  // runs of a prompt that go on in another slot
+};
+
+struct Layers {
+    const char* name;
+    bool windowed;
+    bool recurrent;
 };
 
 class Simulation {
 public:
-    Simulation(int seed, Coverage& coverage)
+    Simulation(int seed, Layers layers, Coverage& coverage)
         : random_(seed),
           coverage_(coverage),
           limits_{4 * from(12, 24), 4, from(1, 24), from(1, 5), from(1, 3), from(1, 2)},
           machines_(from(1, 3)),
-          dispatcher_(std::ssize(machines_)) {}
+          dispatcher_(std::ssize(machines_)) {
+        if (layers.windowed || layers.recurrent) limits_.arena_slots = from(1, 7);
+        limits_.recurrent = layers.recurrent;
+        if (!layers.windowed) return;
+        limits_.window = from(0, 7) > 0 ? from(1, 9) : from(30, 50);
+        limits_.ring_cells =
+            std::min(longest_sequence, limits_.window + limits_.batch_tokens - 1 + from(0, 2));
+    }
 
     void run() {
         for (int turn = 0; added_ < 10 || !open_.empty(); ++turn) {
@@ -119,7 +55,11 @@ public:
                 end(std::next(open_.begin(), from(0, std::ssize(open_) - 1))->first);
             for (const auto& [id, replica] : dispatcher_.assign()) {
                 machines_[replica]->scheduler.add(
-                    {id, dispatcher_.history(id), open_.at(id).tokens_left, {0}});
+                    {id, dispatcher_.history(id), open_.at(id).tokens_left, {0}, open_.at(id).boundaries});
+            }
+            if (!held_.empty() && from(0, 2) == 0) {
+                const auto held = held_.extract(held_.begin());
+                send_drafts(held.key(), held.mapped());
             }
             work(from(0, std::ssize(machines_) - 1));
         }
@@ -133,22 +73,33 @@ public:
 private:
     int from(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
 
-    // Few seeds, so that prompts often share their start.
+    // Few seeds, so that prompts often share their start. Others go on from a part of an earlier answer.
     void add() {
         Job job{++added_, random_tokens(from(1, 20), 30, from(0, 2)), from(1, 24), {0}};
+        if (!last_ended_.empty() && from(0, 1) == 0) {
+            job.tokens = last_ended_;
+            job.tokens.resize(std::clamp<int64_t>(std::ssize(job.tokens) - from(0, 3), 1, 20));
+        }
         for (int i = from(0, 4); i > 0; --i) job.tokens.push_back(from(0, 60) == 0 ? poison : from(1, 29));
+        for (int position = 4; position < std::ssize(job.tokens) + 2; position += 4) {
+            if (from(0, 2) == 0) job.boundaries.push_back(position);
+        }
         dispatcher_.add(job.id, job.tokens);
         open_[job.id] = job;
     }
 
     void end(RequestId id) {
+        if (open_.contains(id) && std::ranges::count(open_[id].tokens, poison) == 0)
+            last_ended_ = open_[id].tokens;
         require(open_.erase(id) == 1, "a request ended twice");
+        held_.erase(id);
         if (const int replica = dispatcher_.remove(id); replica >= 0)
             machines_[replica]->scheduler.cancel(id);
     }
 
     void lose(int replica) {
         machines_[replica].reset();
+        std::erase_if(held_, [&](const auto& each) { return each.second == replica; });
         ++coverage_.losses;
         for (const RequestId id : dispatcher_.set_lost(replica)) {
             require(std::ranges::count(open_.at(id).tokens, poison) > 0, "a harmless request was blamed");
@@ -171,22 +122,33 @@ private:
         }
         if (const std::optional<Batch> batch = machine->issue()) {
             coverage_.copies += std::ssize(batch->copies);
+            coverage_.ring_copies += std::ssize(batch->ring_copies);
+            coverage_.snapshots += std::ranges::count_if(
+                batch->runs, [](const Run& run) { return run.tokens > 1 && run.state_from != run.state_to; });
             if (std::ranges::count(batch->tokens, poison) > 0) return lose(replica);
         }
         if (machine->in_flight.empty() || from(0, 2) == 0) return;
         for (const Produced& produced : machine->complete()) {
             take(produced);
-            coverage_.guessed += produced.guessed ? 1 : 0;
-            if (produced.finish == Finish::not_yet && !produced.guessed && from(0, 1) == 0)
-                machine->scheduler.guess(produced.request, guesses_after(open_.at(produced.request).tokens));
+            coverage_.resumed += produced.finish != Finish::not_yet && produced.cached > 0 ? 1 : 0;
+            coverage_.drafted += produced.drafted ? 1 : 0;
+            if (produced.finish != Finish::not_yet || produced.drafted || from(0, 1) == 0) continue;
+            // Drafts from a lookup come at once, and those of a model later.
+            if (from(0, 1) == 0) {
+                send_drafts(produced.request, replica);
+            } else {
+                machine->scheduler.hold_for_drafts(produced.request);
+                held_[produced.request] = replica;
+            }
         }
     }
 
     // Mostly right.
-    std::vector<Token> guesses_after(std::vector<Token> tokens) {
+    void send_drafts(RequestId id, int replica) {
+        std::vector<Token> tokens = open_.at(id).tokens;
         const int count = from(1, 4);
         for (int i = 0; i < count; ++i) tokens.push_back(from(0, 3) > 0 ? next_token(tokens) : from(0, 29));
-        return {tokens.end() - count, tokens.end()};
+        machines_[replica]->scheduler.set_drafts(id, {tokens.end() - count, tokens.end()});
     }
 
     void take(const Produced& produced) {
@@ -208,19 +170,44 @@ private:
     std::vector<std::optional<Machine>> machines_;
     Dispatcher dispatcher_;
     std::map<RequestId, Job> open_;
+    std::map<RequestId, int> held_;  // for their draft tokens, and on which replica
+    std::vector<Token> last_ended_;
     RequestId added_ = 0;
     bool lost_by_chance_ = false;
 };
 
-TEST(Scheduler, ConservesThePoolAndEndsEachRequestOnceThroughLossesAndCancellations) {
+class Schedulers : public testing::TestWithParam<Layers> {};
+
+TEST_P(Schedulers, KeepAllStateRightAndEndEachRequestOnceThroughLossesAndCancellations) {
     Coverage coverage;
-    for (int seed = 0; seed < 3000; ++seed)
-        ASSERT_EQ(error_of([&] { Simulation(seed, coverage).run(); }), "") << "seed " << seed;
-    fmt::print("{} copies, {} pre-emptions, {} lost replicas, {} requests blamed\n", coverage.copies,
-               coverage.preemptions, coverage.losses, coverage.culprits);
+    for (int seed = 0; seed < 1000; ++seed)
+        ASSERT_EQ(error_of([&] { Simulation(seed, GetParam(), coverage).run(); }), "") << "seed " << seed;
+    fmt::print(
+        "{} copies, {} pre-emptions, {} lost replicas, {} requests blamed, {} draft tokens, {} prefixes, "
+        "{} copied rings, {} snapshots\n",
+        coverage.copies, coverage.preemptions, coverage.losses, coverage.culprits, coverage.drafted,
+        coverage.resumed, coverage.ring_copies, coverage.snapshots);
     EXPECT_GT(std::min({coverage.copies, coverage.preemptions, coverage.losses, coverage.culprits,
-                        coverage.guessed}),
-              300);
+                        coverage.drafted, coverage.resumed}),
+              50);
+    EXPECT_EQ(coverage.ring_copies > 50, GetParam().windowed);
+    EXPECT_EQ(coverage.snapshots > 50, GetParam().recurrent);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Schedulers,
+                         testing::Values(Layers{"paged", false, false}, Layers{"windowed", true, false},
+                                         Layers{"recurrent", false, true}, Layers{"both", true, true}),
+                         [](const auto& each) { return each.param.name; });
+
+TEST(Scheduler, RefusesSlotsAndRingsThatCannotHoldASequence) {
+    SchedulerLimits limits{1024, 256, 64, 1, 1};
+    limits.window = 16;
+    limits.ring_cells = 16 + 64 - 2;
+    EXPECT_THAT(error_of([&] { Scheduler{limits}; }), HasSubstr("no slot"));
+    limits.arena_slots = 1;
+    Scheduler scheduler(limits);
+    scheduler.add({1, {1}, limits.ring_cells});
+    EXPECT_THAT(error_of([&] { scheduler.add({2, {1}, limits.ring_cells + 1}); }), HasSubstr("a ring of 78"));
 }
 
 TEST(Scheduler, ChunksOfOnePromptFillThePipeline) {

@@ -1,4 +1,4 @@
-"""Guessing must change nothing but the number of steps."""
+"""Draft tokens must change nothing but the number of steps."""
 
 import array
 import os
@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from serving import REFERENCE, TINY, Server, joined
 
-# The same weights, more coarsely rounded, so that most guesses are right and some are wrong.
+# The same weights, more coarsely rounded, so that most draft tokens are right and some are wrong.
 DRAFT = "--draft synthetic:tiny:q4_0 --draft-device cpu"
 # A few tokens that are far likelier than the rest make a random model repeat itself.
 REPETITIVE = {3 + ord(character): 9 for character in 'a"1:,'}
@@ -18,7 +18,7 @@ RUN = f"run {TINY} -p abcabcabc -n 100 --seed 3 --ignore-eos"
 @pytest.mark.parametrize(
     "options",
     [
-        "--lookup --temp 0 --devices cpu:2 --tp 2",
+        "--lookup --temp 0 --devices cpu:2 --tp 2 --draft-tokens 3",
         "--lookup --temp 0 --devices cpu:2 --pp 2 --guesses 15",
         f"{DRAFT} --temp 1 --top-k 0 --frequency-penalty 0.5 --devices cpu:4 --tp 2 --pp 2",
     ],
@@ -26,10 +26,10 @@ RUN = f"run {TINY} -p abcabcabc -n 100 --seed 3 --ignore-eos"
 def test_run_gives_the_same_tokens_and_logits(cli, tmp_path, options):
     plain = options.removeprefix("--lookup").removeprefix(DRAFT)
     expected = cli.json(f"{RUN} {plain} --logits-out", tmp_path / "plain")
-    guessing = cli.json(f"{RUN} {options} --logits-out", tmp_path / "guessing")
-    assert guessing["output_ids"] == expected["output_ids"]
-    assert expected["guessed_tokens"] == 0 and guessing["guessed_tokens"] > 10
-    ours, theirs = (array.array("f", (tmp_path / name).read_bytes()) for name in ("guessing", "plain"))
+    drafting = cli.json(f"{RUN} {options} --logits-out", tmp_path / "drafting")
+    assert drafting["output_ids"] == expected["output_ids"]
+    assert expected["guessed_tokens"] == 0 and drafting["guessed_tokens"] > 10
+    ours, theirs = (array.array("f", (tmp_path / name).read_bytes()) for name in ("drafting", "plain"))
     assert max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) < 0.02
 
 

@@ -32,12 +32,12 @@ struct DoctorOptions {
 // ssh and CI runners leave standard input open and never write to it, so the wait for its first byte is
 // bounded. Returns that byte, or nothing if there is no input.
 std::optional<char> first_piped_byte() {
-    constexpr int patience_s = 10;
+    constexpr int timeout_s = 10;
     struct stat status{};
     if (fstat(STDIN_FILENO, &status) != 0 || S_ISCHR(status.st_mode)) return std::nullopt;
-    for (int second = 0; second < patience_s; ++second) {
+    for (int second = 0; second < timeout_s; ++second) {
         if (second == 2)
-            note("waiting up to {} s for standard input; `inspan doctor -` waits without limit", patience_s);
+            note("waiting up to {} s for standard input; `inspan doctor -` waits without limit", timeout_s);
         pollfd input{STDIN_FILENO, POLLIN};
         const int ready = poll(&input, 1, 1000);
         check_interrupt();

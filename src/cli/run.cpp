@@ -12,7 +12,8 @@
 #include "cli/speculation.h"
 #include "cli/summary.h"
 #include "hub/locate.h"
-#include "text/tokenizer.h"
+#include "server/boundaries.h"
+#include "text/answer_text.h"
 
 namespace inspan {
 namespace {
@@ -90,13 +91,14 @@ public:
                        {"output_ids", output_},
                        {"text", text_.text()},
                        {"seed", seed_},
-                       {"guessed_tokens", guessed_tokens_},
+                       {"guessed_tokens", accepted_drafts_},
                        {"finish_reason", finish_ == Finish::stop ? "stop" : "length"}});
         print(dump_json(result) + "\n");
     }
 
     void chat() {
         if (options_.json) throw bad_input("--json needs a prompt: give -p or --prompt-ids");
+        is_chatting_ = true;
         start(1);
         note("Chatting with {}. Ctrl-C stops an answer, /clear starts over, and Ctrl-D ends.",
              model_.spec().config.name);
@@ -116,7 +118,12 @@ private:
     std::vector<Token> add_turn(const std::string& text) {
         if (!template_) return tokenizer_.encode(text, true);
         messages_.push_back({"user", text});
-        return tokenizer_.encode(advising_raw([&] { return template_->render(messages_); }), false);
+        const std::string prompt = advising_raw([&] { return template_->render(messages_); });
+        reasoning_ = opens_reasoning(prompt) ? Reasoning::opened : Reasoning::possible;
+        std::vector<Token> tokens = tokenizer_.encode(prompt, false);
+        if (is_chatting_)
+            boundaries_ = find_boundaries(*template_, tokenizer_, {messages_, {}, prompt, tokens});
+        return tokens;
     }
 
     void take_turn(const std::string& line) {
@@ -131,7 +138,11 @@ private:
             clear_interrupt();
             deployment_->replica().cancel(request_);
         }
-        messages_.push_back({"assistant", text_.text()});
+        // Templates want the reasoning apart, and gpt-oss's refuses an answer that still holds its channels.
+        const AnswerText::Part answer = AnswerText(reasoning_, {}).add(text_.text(), true);
+        messages_.push_back({"assistant", answer.content});
+        if (!answer.reasoning.empty())
+            messages_.back().extras.emplace_back("reasoning_content", answer.reasoning);
     }
 
     void check_room(int64_t prompt_tokens) const {
@@ -173,7 +184,8 @@ private:
                         .max_tokens = std::min(room, options_.max_tokens.value_or(room)),
                         .sampling = options_.sampling,
                         .return_logits = logits_file_.has_value(),
-                        .guessing = options_.speculation.guessing()};
+                        .drafting = options_.speculation.drafting(),
+                        .boundaries = boundaries_};
         request.sampling.seed = seed_;
         if (!options_.ignore_eos) request.stop_tokens = tokenizer_.stop_tokens();
         output_.clear();
@@ -187,23 +199,23 @@ private:
             output_.empty() ? measurement_.prefill += {std::ssize(prompt), seconds}
                             : measurement_.decode += {1, seconds};
             take(output);
-            if (output.wanted_guesses > 0) send_guesses(request, output.wanted_guesses);
+            if (output.wanted_drafts > 0) send_drafts(request, output.wanted_drafts);
         }
         if (!options_.json) print("\n");
         if (finish_ == Finish::length && options_.max_tokens != request.max_tokens)
             note("stopped because the context of {} tokens is full", context_);
     }
 
-    void send_guesses(Request request, int64_t count) {
+    void send_drafts(Request request, int64_t count) {
         request.id = request_;
         request.prompt.insert(request.prompt.end(), output_.begin(), output_.end());
         request.generated = std::ssize(output_);
         request.max_tokens = count;
-        deployment_->replica().tell("guesses", drafter_->guess({std::move(request)}));
+        deployment_->replica().tell("drafts", drafter_->draft({std::move(request)}));
     }
 
     void take(const Output& output) {
-        if (output.guessed) ++guessed_tokens_;
+        if (output.drafted) ++accepted_drafts_;
         finish_ = output.finish;
         output_.push_back(output.token);
         if (logits_file_) logits_file_->write(std::as_bytes(std::span(output.logits.get_binary())));
@@ -216,8 +228,8 @@ private:
         measurement_.ranks = deployment_->report();
         deployment_->save_trace();
         note("\n{}", trim(format_summary(model_.spec(), *deployment_, measurement_)));
-        if (options_.speculation.guessing().tokens > 0)
-            note("{} had been guessed", counted(guessed_tokens_, "token"));
+        if (options_.speculation.drafting().tokens > 0)
+            note("accepted {}", counted(accepted_drafts_, "draft token"));
     }
 
     const RunOptions& options_;
@@ -226,17 +238,20 @@ private:
     const uint64_t seed_;
     std::optional<ChatTemplate> template_;
     std::vector<ChatMessage> messages_;
+    bool is_chatting_ = false;
+    std::vector<int64_t> boundaries_;  // of the latest prompt
     int64_t context_ = 0;
     std::unique_ptr<Drafter> drafter_;
     std::optional<Deployment> deployment_;
     std::optional<AtomicFile> logits_file_;
     Measurement measurement_;
-    int64_t guessed_tokens_ = 0;
+    int64_t accepted_drafts_ = 0;
 
     // Of the latest answer.
     RequestId request_ = 0;
     std::vector<Token> output_;
     TextStream text_;
+    Reasoning reasoning_ = Reasoning::ignored;
     Finish finish_ = Finish::not_yet;
 };
 

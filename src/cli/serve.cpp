@@ -94,17 +94,17 @@ void wait_until(const std::function<bool()>& condition) {
     while (!interrupted() && !condition()) std::this_thread::sleep_for(std::chrono::milliseconds(50));
 }
 
-void drain(RequestTable& ledger, double limit_s) {
-    ledger.drain();
+void drain(RequestTable& table, double limit_s) {
+    table.drain();
     // A replica that is lost during the drain must still be able to restart.
     clear_interrupt();
-    if (const int64_t count = ledger.totals().in_progress; count > 0)
+    if (const int64_t count = table.totals().in_progress; count > 0)
         note("finishing {} within {:g} s; another signal ends them now", counted(count, "request"), limit_s);
     wait_until([&, elapsed = Stopwatch()] {
-        return ledger.totals().in_progress == 0 || elapsed.seconds() > limit_s;
+        return table.totals().in_progress == 0 || elapsed.seconds() > limit_s;
     });
-    ledger.fail_all("the server shut down before the answer was complete");
-    // This cuts short any restart, which the fleet would wait for.
+    table.fail_all("the server shut down before the answer was complete");
+    // This cuts short any restart, which the supervisor would wait for.
     if (!interrupted()) std::raise(SIGTERM);
 }
 
@@ -114,22 +114,22 @@ void serve(const ServeOptions& options) {
     const ModelFile model(locate_model(parse_model_name(options.model)));
     Placement placement = placement_of(options, model.spec());
     const Prompter prompter(model, chat_template, placement.demand.context);
-    RequestTable ledger(options.max_requests, prompter.pieces(), options.speculation.guessing());
-    Routes routes(name_of(options), api_key, prompter, ledger);
+    RequestTable table(options.max_requests, prompter.pieces(), options.speculation.drafting());
+    Endpoints endpoints(name_of(options), api_key, prompter, table);
     HttpLimits limits = options.limits;
     limits.connections = options.max_requests + spare_connections;
     prepare_for_many_clients();
     // Before the model, so that a taken port is found at once and /health can say that it is loading.
-    const HttpServer server(options.host, options.port, limits, routes.handlers());
+    const HttpServer server(options.host, options.port, limits, endpoints.handlers());
 
     const std::unique_ptr<Drafter> drafter = options.speculation.prepare(model, placement);
     Deployment deployment(model, placement, Deployment::Prediction::if_needed);
-    const ReplicaSupervisor fleet(deployment, ledger, drafter.get());
-    routes.watch(&fleet);
+    const ReplicaSupervisor supervisor(deployment, table, drafter.get());
+    endpoints.watch(&supervisor);
     announce(options, name_of(options), deployment.plan(), server.port(), !api_key.empty());
     wait_until([] { return false; });
-    drain(ledger, options.drain_s);
-    routes.watch(nullptr);
+    drain(table, options.drain_s);
+    endpoints.watch(nullptr);
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ struct Speculation {
     std::string draft_device;
     int64_t tokens = 4;
 
-    Guessing guessing() const { return {lookup || !draft.empty() ? tokens : 0, !draft.empty()}; }
-    // Makes room for guesses in `placement`, and loads the draft model if there is one.
+    Drafting drafting() const { return {lookup || !draft.empty() ? tokens : 0, !draft.empty()}; }
+    // Makes room for draft tokens in `placement`, and loads the draft model if there is one.
     std::unique_ptr<Drafter> prepare(const ModelFile& target, Placement& placement) const;
 };
 

@@ -14,7 +14,7 @@ namespace inspan {
 using Message = std::vector<std::byte>;
 
 // MPI's tags. Those from `ranks` on are for Mailboxes.
-enum class Channel { heartbeat, meeting, probe, supply, step, result, ranks };
+enum class Channel { heartbeat, handshake, probe, weights, step, result, ranks };
 
 // MPI cannot be started twice, nor stopped while a peer is lost, so a process has one Network and never
 // destroys it. Any thread may use it.

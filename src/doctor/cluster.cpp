@@ -28,7 +28,7 @@ Finding explain_failure(const ConnectionCheck& check, int here, int there) {
                                            check.hosts[here].name, check.hosts[there].name)};
     std::vector<std::string> advice;
     std::string direction;
-    for (const std::string& line : split(explain_no_route(check, here, there), '\n')) {
+    for (const std::string& line : split(explain_no_path(check, here, there), '\n')) {
         if (has(line, " cannot connect to .*:$")) {
             direction = line;
         } else if (has(line, R"(^\S+ port \d+ \()")) {
@@ -39,7 +39,7 @@ Finding explain_failure(const ConnectionCheck& check, int here, int there) {
     }
     finding.fix = fmt::format("{}", fmt::join(advice, " "));
     if (finding.evidence.empty()) finding.evidence.push_back({check_source, 0, advice.front()});
-    if (route_between(check, here, there, false)) {
+    if (path_between(check, here, there, false)) {
         finding.id = "wrong-interface";
     } else if (has(finding.fix, "likely cause is .{1,4}firewall")) {
         finding.id = "firewall-blocks-ports";
@@ -55,16 +55,16 @@ Finding explain_failure(const ConnectionCheck& check, int here, int there) {
 
 void judge_pair(const ConnectionCheck& check, const ConnectionCheck& ephemeral, int here, int there,
                 Report& report) {
-    const std::optional<Route> route = route_between(check, here, there);
-    if (!route) return report.findings.push_back(explain_failure(check, here, there));
+    const std::optional<HostPath> path = path_between(check, here, there);
+    if (!path) return report.findings.push_back(explain_failure(check, here, there));
     const std::string& a = check.hosts[here].name;
     const std::string& b = check.hosts[there].name;
-    const int64_t megabits = std::min(route->here.megabits, route->there.megabits);
+    const int64_t megabits = std::min(path->here.megabits, path->there.megabits);
     report.examined.push_back(
-        fmt::format("{} ({}, {}) and {} ({}, {}) connect both ways{}", a, route->here.name,
-                    route->here.address, b, route->there.name, route->there.address,
+        fmt::format("{} ({}, {}) and {} ({}, {}) connect both ways{}", a, path->here.name, path->here.address,
+                    b, path->there.name, path->there.address,
                     megabits > 0 ? fmt::format(", at a stated {} Mbit/s", megabits) : ""));
-    if (route_between(ephemeral, here, there)) return;
+    if (path_between(ephemeral, here, there)) return;
     report.findings.push_back({"firewall-blocks-ports", warning, certain,
                                fmt::format("{} and {} connect on inspan's ports, but not on the ports that "
                                            "the kernel picks for NCCL and Gloo.",
@@ -73,14 +73,14 @@ void judge_pair(const ConnectionCheck& check, const ConnectionCheck& ephemeral, 
                                fmt::format("Allow all TCP between them, as with `sudo ufw allow from {}` on "
                                            "{} and `sudo ufw allow from {}` on {}, or in the "
                                            "cloud's security group.",
-                                           route->there.address, a, route->here.address, b),
+                                           path->there.address, a, path->here.address, b),
                                open_ports_risk});
 }
 
-// Empty unless the host has a route to every other.
+// Empty unless the host has a path to every other.
 std::vector<std::string> working_interfaces(const ConnectionCheck& check, int host) {
     for (int other = 0; other < std::ssize(check.hosts); ++other) {
-        if (other != host && !route_between(check, host, other)) return {};
+        if (other != host && !path_between(check, host, other)) return {};
     }
     return verified_interfaces(check, host);
 }
@@ -151,23 +151,23 @@ void add_host(const std::string& name, const Facts& facts, const std::optional<M
         report.unchecked.push_back(fmt::format("{}: {}", name, line));
 }
 
-void examine_crew(Crew& crew, Range ports, const std::optional<ModelOutline>& model, Report& report) {
-    const ConnectionCheck check = check_connections(crew, ports);
-    bool any_route = false;
-    for (int host = 1; host < crew.size(); ++host) {
-        for (int other = 0; other < host && !any_route; ++other)
-            any_route = route_between(check, other, host).has_value();
+void examine_hosts(HostGroup& group, Range ports, const std::optional<ModelOutline>& model, Report& report) {
+    const ConnectionCheck check = check_connections(group, ports);
+    bool any_path = false;
+    for (int host = 1; host < group.size(); ++host) {
+        for (int other = 0; other < host && !any_path; ++other)
+            any_path = path_between(check, other, host).has_value();
     }
-    const ConnectionCheck ephemeral = any_route ? check_connections(crew, ephemeral_ports) : check;
-    for (int host = 1; host < crew.size(); ++host) {
+    const ConnectionCheck ephemeral = any_path ? check_connections(group, ephemeral_ports) : check;
+    for (int host = 1; host < group.size(); ++host) {
         for (int other = 0; other < host; ++other) judge_pair(check, ephemeral, other, host, report);
     }
     const bool spans = std::ranges::any_of(
         check.hosts, [&](const CheckedHost& host) { return host.facts.stack != check.hosts[0].facts.stack; });
-    const Json snapshots = crew.ask("job", [](int) { return Json("snapshot"); });
-    for (int host = 0; host < crew.size(); ++host) {
+    const Json snapshots = group.ask("job", [](int) { return Json("snapshot"); });
+    for (int host = 0; host < group.size(); ++host) {
         const std::string& name = check.hosts[host].name;
-        const std::string launch = spans ? fmt::format("inspan launch on {} hosts\n", crew.size()) : "";
+        const std::string launch = spans ? fmt::format("inspan launch on {} hosts\n", group.size()) : "";
         const Facts facts = facts_from_text(snapshots[host].get<std::string>() + launch, name);
         add_host(name, facts, model, report);
         const std::vector<std::string> working = working_interfaces(check, host);
@@ -188,9 +188,9 @@ Report examine_cluster(const Cluster& cluster, const std::optional<ModelOutline>
     std::iota(all.begin(), all.end(), 0);
     Report report;
     try {
-        Crew crew(cluster, all);
-        examine_crew(crew, cluster.ports, model, report);
-    } catch (const CrewError& problem) {
+        HostGroup group(cluster, all);
+        examine_hosts(group, cluster.ports, model, report);
+    } catch (const HostError& problem) {
         report.findings.push_back({"host-unavailable",
                                    error,
                                    certain,

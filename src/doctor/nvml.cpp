@@ -10,7 +10,7 @@
 namespace inspan::doctor {
 namespace {
 
-constexpr double patience_s = 20;
+constexpr double nvml_timeout_s = 20;
 constexpr const char* not_available = "[N/A]";
 
 // These follow nvml.h.
@@ -129,10 +129,10 @@ std::string describe(const Nvml& nvml) {
 
 std::string ask_nvml() {
     // A sick GPU can block these calls for ever, and that is just when the doctor is called.
-    if (const auto answer = answer_within(patience_s, [] { return describe(Nvml()); })) return *answer;
+    if (const auto answer = answer_within(nvml_timeout_s, [] { return describe(Nvml()); })) return *answer;
     return fmt::format(
         "NVML did not answer\ninspan could not check the GPUs' state: the driver did not answer in {:g} s\n",
-        patience_s);
+        nvml_timeout_s);
 }
 
 }  // namespace inspan::doctor

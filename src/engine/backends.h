@@ -1,22 +1,11 @@
-// Which backend runs each GPU: our CUDA kernels where they are right and the faster, and otherwise ggml.
+// Switches GPUs between our CUDA kernels and ggml, to suit a model or --backend.
 #pragma once
 
-#include "engine/replica.h"
+#include "backend/ggml/devices.h"
 #include "model/spec.h"
+#include "topology/topology.h"
 
 namespace inspan {
-
-// For a worker. It checks our kernels on each NVIDIA GPU that the query names, and keeps those open
-// that pass.
-std::vector<Device> find_checked_devices(const DeviceQuery& query, const Announce& announce);
-
-struct Survey {
-    std::unique_ptr<Replica> workers;
-    std::vector<Device> devices;
-};
-
-// For the front process. If the kernels crash or hang in that check, it starts other workers, which use ggml.
-Survey survey_devices(const Cluster& cluster, DeviceQuery query);
 
 // Gives ggml the devices where our kernels cannot take this model as it is. Throws if there is no way to run
 // it.

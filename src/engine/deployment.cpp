@@ -8,6 +8,7 @@
 #include "engine/backends.h"
 #include "engine/host.h"
 #include "engine/path_trial.h"
+#include "engine/survey.h"
 #include "engine/timeline.h"
 #include "engine/weight_transfer.h"
 #include "kernels/matrix.h"
@@ -26,10 +27,8 @@ void warn_of_slow_types(const ModelSpec& spec) {
             names.insert(upper(ggml_type_name(tensor.type)));
     }
     if (names.empty()) return;
-    note(
-        "{} weights fall back to ggml's slow code on the CPU; Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, F16 and "
-        "BF16 are fast",
-        fmt::join(names, " and "));
+    note("{} weights fall back to ggml's slow code on the CPU; the K and IQ types, among others, are fast",
+         fmt::join(names, " and "));
 }
 
 // A replica that would get no request is started only if the flags leave no other way.
@@ -151,7 +150,7 @@ Deployment::Deployment(const ModelFile& model, Placement placement, Prediction p
     weight_bytes_ = chosen.weight_bytes;
     predicted_ = chosen.estimate;
     if (std::ranges::any_of(devices_, &Device::is_cpu)) warn_of_slow_types(model.spec());
-    const Manifests manifests = supply(*surveyors, plan_, devices_);
+    const Manifests manifests = transfer_weights(*surveyors, plan_, devices_);
     // ggml keeps a context on every GPU that it was asked about, and those are other replicas'.
     if (plan_.dp > 1 && !std::ranges::all_of(devices_, &Device::is_cpu)) surveyors.reset();
     for (int index = 0; index < plan_.dp; ++index)
@@ -184,17 +183,19 @@ Assigned Deployment::assigned(const Plan& plan) const {
     return {std::filesystem::absolute(model_.path()), model_.fingerprint(), plan_to_json(plan)};
 }
 
-Manifests Deployment::supply(Replica& workers, const Plan& plan, const std::vector<Device>& devices) const {
+Manifests Deployment::transfer_weights(Replica& workers, const Plan& plan,
+                                       const std::vector<Device>& devices) const {
     if (workers.hosts().size() == 1) return {};
-    Supply order{assigned(plan), std::vector<std::vector<int>>(workers.hosts().size()), placement_.timeout_s};
+    WeightTransfer transfer{assigned(plan), std::vector<std::vector<int>>(workers.hosts().size()),
+                            placement_.timeout_s};
     for (int index = 0; index < std::ssize(devices); ++index)
-        order.ranks[workers.member_of(devices[index])].push_back(index % plan.ranks());
+        transfer.ranks[workers.member_of(devices[index])].push_back(index % plan.ranks());
     Bytes total = 0;
-    for (const std::vector<int>& ranks : std::span(order.ranks).subspan(1)) {
+    for (const std::vector<int>& ranks : std::span(transfer.ranks).subspan(1)) {
         for (const Piece& piece : pieces_for(model_.spec(), plan, ranks))
             total += bytes_of(model_.spec(), piece);
     }
-    return workers.supply(order, total);
+    return workers.transfer_weights(transfer, total);
 }
 
 std::unique_ptr<Replica> Deployment::load(const Site& site, const Manifests& manifests,
@@ -222,7 +223,7 @@ std::unique_ptr<Replica> Deployment::load(const Site& site, const Manifests& man
 std::unique_ptr<Replica> Deployment::launch(const Site& site) const {
     const std::vector<Device> devices = picked(devices_, site.devices);
     auto workers = std::make_unique<Replica>(placement_.cluster, devices, true);
-    const Manifests manifests = supply(*workers, site.plan, devices);
+    const Manifests manifests = transfer_weights(*workers, site.plan, devices);
     return load(site, manifests, std::move(workers));
 }
 

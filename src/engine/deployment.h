@@ -44,7 +44,7 @@ public:
 private:
     Assigned assigned(const Plan& plan) const;
     // `workers` include the first host. Device i runs rank i of the plan, replica after replica.
-    Manifests supply(Replica& workers, const Plan& plan, const std::vector<Device>& devices) const;
+    Manifests transfer_weights(Replica& workers, const Plan& plan, const std::vector<Device>& devices) const;
     // On `workers` if they are on just the site's hosts, else on new ones.
     std::unique_ptr<Replica> load(const Site& site, const Manifests& manifests,
                                   std::unique_ptr<Replica> workers) const;

@@ -1,7 +1,7 @@
 #include "engine/drafter.h"
 
 #include "base/log.h"
-#include "engine/backends.h"
+#include "engine/survey.h"
 #include "text/tokenizer.h"
 
 namespace inspan {
@@ -10,7 +10,7 @@ namespace {
 // A long prompt takes the draft several rounds, and keeps what it has computed from one to the next.
 constexpr double longest_round_s = 0.5;
 
-// Fine-tunes rename a few special tokens and pad their tables, and that only costs guesses.
+// Fine-tunes rename a few special tokens and pad their tables, and that only costs draft tokens.
 void check_vocabularies(const ModelFile& draft, const ModelFile& target) {
     const Tokenizer ours(draft);
     const Tokenizer theirs(target);
@@ -42,33 +42,33 @@ Drafter::Drafter(const Path& path, const ModelFile& target, const Placement& pla
     own.pool_may_shrink = true;
     own.demand.dp = 1;
     own.demand.context = std::min(placement.demand.context, model_.spec().config.context);
-    // A busy server leaves no room for guesses, so only a few sequences are drafted at a time.
+    // A busy server leaves no room for draft tokens, so only a few sequences are drafted at a time.
     own.demand.workload = {std::min<int64_t>(placement.demand.workload.users, 4), 1, 1};
     deployment_.emplace(model_, own, Deployment::Prediction::if_needed);
 }
 
-std::vector<Guess> Drafter::guess(std::vector<Request> requests) {
-    std::vector<Guess> guesses(requests.size());
-    for (size_t i = 0; i < requests.size(); ++i) guesses[i].request = requests[i].id;
+std::vector<Draft> Drafter::draft(std::vector<Request> requests) {
+    std::vector<Draft> drafts(requests.size());
+    for (size_t i = 0; i < requests.size(); ++i) drafts[i].request = requests[i].id;
     const std::scoped_lock lock(mutex_);
     try {
-        if (deployment_) ask(std::move(requests), guesses);
+        if (deployment_) ask(std::move(requests), drafts);
     } catch (const std::exception& error) {
         note("answers go on without the draft model, which has failed: {}", error.what());
         deployment_.reset();
     }
-    for (Guess& each : guesses) {
+    for (Draft& each : drafts) {
         const auto foreign = [&](Token token) { return token >= target_vocabulary_; };
         each.tokens.erase(std::ranges::find_if(each.tokens, foreign), each.tokens.end());
     }
-    return guesses;
+    return drafts;
 }
 
 // The draft draws with the request's own seed. Both models then add the same noise to their logits, so
 // they agree under sampling nearly as often as their distributions allow.
-void Drafter::ask(std::vector<Request> requests, std::vector<Guess>& guesses) {
+void Drafter::ask(std::vector<Request> requests, std::vector<Draft>& drafts) {
     Replica& replica = deployment_->replica();
-    std::map<RequestId, Guess*> open;
+    std::map<RequestId, Draft*> open;
     for (size_t i = 0; i < requests.size(); ++i) {
         Request& request = requests[i];
         if (std::ssize(request.prompt) + request.max_tokens > deployment_->plan().capacity.context ||
@@ -77,8 +77,10 @@ void Drafter::ask(std::vector<Request> requests, std::vector<Guess>& guesses) {
         request.sampling.format = Format::text;
         request.sampling.logprobs = -1;
         request.return_logits = false;
-        request.guessing = {};
-        open[replica.start(std::move(request))] = &guesses[i];
+        request.drafting = {};
+        // The next round goes on from here, so this snapshot must outrank those of the chat's messages.
+        request.boundaries.push_back(std::ssize(request.prompt));
+        open[replica.start(std::move(request))] = &drafts[i];
     }
     for (const Stopwatch elapsed; !open.empty() && elapsed.seconds() < longest_round_s;) {
         const std::optional<Json> message = replica.listen(0.1);

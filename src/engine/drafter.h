@@ -1,4 +1,4 @@
-// A small model that guesses the next tokens of a large one. It runs in a worker of its own on this host.
+// A small model that drafts the next tokens of a large one. It runs in a worker of its own on this host.
 #pragma once
 
 #include "engine/deployment.h"
@@ -12,11 +12,11 @@ public:
     Drafter(const Path& path, const ModelFile& target, const Placement& placement, const std::string& device);
 
     // Answers every request, each with up to its `max_tokens`. It waits only briefly and never throws,
-    // since the answers that wait for it can go on without guesses. Any thread may call it.
-    std::vector<Guess> guess(std::vector<Request> requests);
+    // since the answers that wait for it can go on without draft tokens. Any thread may call it.
+    std::vector<Draft> draft(std::vector<Request> requests);
 
 private:
-    void ask(std::vector<Request> requests, std::vector<Guess>& guesses);
+    void ask(std::vector<Request> requests, std::vector<Draft>& drafts);
 
     const ModelFile model_;
     const int64_t target_vocabulary_;

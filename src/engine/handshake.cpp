@@ -10,11 +10,11 @@ namespace inspan {
 void compare_with_all(Network& network, const std::vector<std::string>& names, const std::string& own) {
     const auto bytes = std::as_bytes(std::span(own));
     for (int host = 0; host < network.hosts(); ++host) {
-        if (host != network.host()) network.send(host, Channel::meeting, {bytes.begin(), bytes.end()});
+        if (host != network.host()) network.send(host, Channel::handshake, {bytes.begin(), bytes.end()});
     }
     for (int host = 0; host < network.hosts(); ++host) {
         if (host == network.host()) continue;
-        const Message message = network.receive(host, Channel::meeting);
+        const Message message = network.receive(host, Channel::handshake);
         const std::string_view theirs(reinterpret_cast<const char*>(message.data()), message.size());
         if (theirs != own) throw failure("it has {}, and {} has {}", own, names.at(host), theirs);
     }
@@ -31,14 +31,14 @@ ModelFile open_assigned(const Assigned& assigned, const Json& manifest) {
     return model;
 }
 
-Json take_part(Network& network, const Supply& supply, Heartbeat& heartbeat) {
+Json take_part(Network& network, const WeightTransfer& transfer, Heartbeat& heartbeat) {
     if (network.host() > 0) return receive_pieces(network, heartbeat);
-    const ModelFile model = open_assigned(supply.assigned, nullptr);
-    const Plan plan = plan_from_json(Fields(supply.assigned.plan, "the plan"));
+    const ModelFile model = open_assigned(transfer.assigned, nullptr);
+    const Plan plan = plan_from_json(Fields(transfer.assigned.plan, "the plan"));
     std::vector<std::future<Bytes>> sending;
     for (int host = 1; host < network.hosts(); ++host) {
         sending.push_back(std::async(std::launch::async, [&, host] {
-            return send_pieces(network, host, model, pieces_for(model.spec(), plan, supply.ranks.at(host)),
+            return send_pieces(network, host, model, pieces_for(model.spec(), plan, transfer.ranks.at(host)),
                                heartbeat);
         }));
     }

@@ -15,7 +15,7 @@ void compare_with_all(Network& network, const std::vector<std::string>& names, c
 // model.
 ModelFile open_assigned(const Assigned& assigned, const Json& manifest);
 
-// This worker's part in a Supply, and its answer.
-Json take_part(Network& network, const Supply& supply, Heartbeat& heartbeat);
+// This worker's part in a WeightTransfer, and its answer.
+Json take_part(Network& network, const WeightTransfer& transfer, Heartbeat& heartbeat);
 
 }  // namespace inspan

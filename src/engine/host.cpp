@@ -1,6 +1,6 @@
 #include "engine/host.h"
 
-#include "engine/backends.h"
+#include "engine/survey.h"
 #include "probe/probe.h"
 
 namespace inspan {

@@ -1,14 +1,14 @@
 // What the front process and its workers tell each other. Each message is {"type": ..., "body": ...}.
 //
-//   asked of every worker            its answer
-//   meet     the hosts' names        nothing, once MPI has started
-//   find     DeviceQuery             [Device]
-//   probe    ProbeQuery              Topology
-//   network                          Link
-//   supply   Supply                  the first host: bytes sent; the others: their manifest
-//   load     Launch                  nothing
-//   report                           [RankReport]
-//   trace                            [{device, spans}]
+//   asked of every worker             its answer
+//   handshake  the hosts' names       nothing, once MPI has started
+//   find       DeviceQuery            [Device]
+//   probe      ProbeQuery             Topology
+//   network                           Link
+//   transfer   WeightTransfer         the first host: bytes sent; the others: their manifest
+//   load       Launch                 nothing
+//   report                            [RankReport]
+//   trace                             [{device, spans}]
 //
 //   unasked, from a worker
 //   alive    bytes loaded so far; sent twice a second
@@ -53,12 +53,12 @@ struct Assigned {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assigned, model_path, fingerprint, plan)
 
-struct Supply {
+struct WeightTransfer {
     Assigned assigned;
     std::vector<std::vector<int>> ranks;  // that each worker's host will run
     double stall_timeout_s = 0;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Supply, assigned, ranks, stall_timeout_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WeightTransfer, assigned, ranks, stall_timeout_s)
 
 struct Launch {
     Assigned assigned;

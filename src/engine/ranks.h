@@ -27,6 +27,7 @@ public:
           Listener listener);
 
     const Plan& plan() const { return plan_; }
+    const ModelSpec& spec() const { return model_.spec(); }
     // On the first host, for all.
     void submit(Step step);
 

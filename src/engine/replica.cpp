@@ -29,13 +29,13 @@ Replica::Replica(const Cluster& cluster, const std::vector<Device>& devices, boo
 void Replica::launch(const Cluster& cluster) {
     try {
         launched_ = launch_workers(cluster, hosts_);
-    } catch (const CrewError& error) {
+    } catch (const HostError& error) {
         throw blame(error);
     }
 }
 
 // If a host is lost and no rank is named, all of its ranks are.
-WorkerError Replica::blame(const CrewError& error) const {
+WorkerError Replica::blame(const HostError& error) const {
     std::vector<int> ranks = error.details().value("ranks", std::vector<int>());
     const bool is_lost = !error.details().contains("ranks");
     for (int rank = 0; is_lost && rank < std::ssize(devices_); ++rank) {
@@ -59,13 +59,13 @@ int Replica::first_on_same_machine(int member) const {
 
 void Replica::tell(std::string_view type, Json body) {
     for (int member = 1; type == "report" && member < std::ssize(hosts_); ++member)
-        launched_.crew->send(member, type);
-    launched_.crew->send(0, type, std::move(body));
+        launched_.group->send(member, type);
+    launched_.group->send(0, type, std::move(body));
 }
 
 std::optional<Json> Replica::listen(double timeout_s) {
     try {
-        std::optional<Json> message = launched_.crew->receive(timeout_s);
+        std::optional<Json> message = launched_.group->receive(timeout_s);
         if (message && message->at("type") == "report") {
             Json ranks = Json::array();
             for (const Json& part : message->at("body")) ranks.insert(ranks.end(), part.begin(), part.end());
@@ -78,7 +78,7 @@ std::optional<Json> Replica::listen(double timeout_s) {
                 : void(paths_on_trial_.erase(std::ranges::find(paths_on_trial_, path)));
         }
         return message;
-    } catch (const CrewError& error) {
+    } catch (const HostError& error) {
         if (!paths_on_trial_.empty()) throw PathError(error.what(), paths_on_trial_.back());
         throw blame(error);
     }
@@ -99,7 +99,7 @@ Json Replica::wait_for(std::string_view type, const std::function<void()>& meanw
 
 Json Replica::ask(std::string_view type, const std::function<Json(int member)>& body_for) {
     for (int member = 0; member < std::ssize(hosts_); ++member)
-        launched_.crew->send(member, type, body_for(member));
+        launched_.group->send(member, type, body_for(member));
     return wait_for(type);
 }
 
@@ -109,21 +109,21 @@ std::vector<Device> Replica::find_devices(const DeviceQuery& query) {
     for (int member = 0; member < std::ssize(hosts_); ++member) {
         for (Device device : answers[member]) {
             device.host = hosts_[member];
-            device.host_name = launched_.crew->member(member).name();
+            device.host_name = launched_.group->member(member).name();
             devices.push_back(std::move(device));
         }
     }
     return devices;
 }
 
-Manifests Replica::supply(const Supply& supply, Bytes bytes) {
+Manifests Replica::transfer_weights(const WeightTransfer& transfer, Bytes bytes) {
     for (int member = 0; member < std::ssize(hosts_); ++member)
-        launched_.crew->send(member, "supply", supply);
+        launched_.group->send(member, "transfer", transfer);
     const Stopwatch elapsed;
     Json answers;
     {
         Progress progress("sending weights", bytes);
-        answers = wait_for("supply", [&] { progress.update(launched_.crew->progress()); });
+        answers = wait_for("transfer", [&] { progress.update(launched_.group->progress()); });
     }
     if (const Bytes sent = answers[0]; sent > 0) {
         note("sent {} of weights in {} ({}); {} were cached", format_bytes(sent),
@@ -141,10 +141,10 @@ void Replica::load(Launch launch, const Manifests& manifests, Bytes bytes) {
     for (const Device& device : devices_) launch.workers.push_back(member_of(device));
     for (int member = 0; member < std::ssize(hosts_); ++member) {
         launch.manifest = hosts_[member] == 0 ? Json() : manifests.at(hosts_[member]);
-        launched_.crew->send(member, "load", launch);
+        launched_.group->send(member, "load", launch);
     }
     Progress progress("loading", bytes);
-    wait_for("load", [&] { progress.update(launched_.crew->progress()); });
+    wait_for("load", [&] { progress.update(launched_.group->progress()); });
 }
 
 RequestId Replica::start(Request request) {

@@ -50,7 +50,7 @@ public:
     Replica(const Cluster& cluster, const std::vector<Device>& devices, bool and_first = false);
 
     // The process whose end is the replica's end.
-    pid_t process() const { return launched_.crew->member(0).process(); }
+    pid_t process() const { return launched_.group->member(0).process(); }
 
     // Each worker's place in the cluster. A worker's own number is its index here.
     const std::vector<int>& hosts() const { return hosts_; }
@@ -61,7 +61,7 @@ public:
     Json ask(std::string_view type, const std::function<Json(int member)>& body_for);
     std::vector<Device> find_devices(const DeviceQuery& query);
     // These two show progress towards `bytes`.
-    Manifests supply(const Supply& supply, Bytes bytes);
+    Manifests transfer_weights(const WeightTransfer& transfer, Bytes bytes);
     void load(Launch launch, const Manifests& manifests, Bytes bytes);
 
     // Sends "report", or any message of requests.h.
@@ -73,7 +73,7 @@ public:
     RequestId start(Request request);
     void cancel(RequestId id) { tell("cancel", id); }
     // Makes sure that the worker has all requests, for a caller that will not wait on it next.
-    void flush() { launched_.crew->member(0).connection().flush(); }
+    void flush() { launched_.group->member(0).connection().flush(); }
     // The next token of any request. There may still be some of a cancelled one.
     Output next_output();
 
@@ -82,7 +82,7 @@ public:
 private:
     void launch(const Cluster& cluster);
     Json wait_for(std::string_view type, const std::function<void()>& meanwhile = {});
-    WorkerError blame(const CrewError& error) const;
+    WorkerError blame(const HostError& error) const;
 
     std::vector<int> hosts_;
     std::vector<Device> devices_;  // of its ranks, once they are known

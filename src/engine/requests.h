@@ -4,7 +4,7 @@
 //   start   Request                         tokens  [Output] of one step
 //   cancel  request id
 //   pieces  Pieces, before JSON mode
-//   guesses [Guess], for the outputs that want them
+//   drafts  [Draft], for the outputs that want them
 //   usage                                   usage   PoolUsage
 #pragma once
 
@@ -13,17 +13,17 @@
 
 namespace inspan {
 
-struct Guessing {
-    int64_t tokens = 0;    // the most for a step
-    bool drafted = false;  // by the front process; otherwise the stepper looks them up in earlier text
+struct Drafting {
+    int64_t tokens = 0;     // the most for a step
+    bool by_model = false;  // in the front process; otherwise the stepper looks them up in earlier text
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Guessing, tokens, drafted)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Drafting, tokens, by_model)
 
-struct Guess {
+struct Draft {
     RequestId request = 0;
     std::vector<Token> tokens;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Guess, request, tokens)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Draft, request, tokens)
 
 struct Request {
     RequestId id = 0;
@@ -33,10 +33,11 @@ struct Request {
     Sampling sampling;
     bool return_logits = false;
     int64_t generated = 0;  // tokens at the end of `prompt` that an earlier worker produced
-    Guessing guessing;
+    Drafting drafting;
+    std::vector<int64_t> boundaries;  // as in Job
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Request, id, prompt, max_tokens, stop_tokens, sampling, return_logits,
-                                   generated, guessing)
+                                   generated, drafting, boundaries)
 
 struct Output {
     RequestId request = 0;
@@ -45,11 +46,11 @@ struct Output {
     Json logits;                       // binary floats, if they were asked for
     std::vector<TokenLogit> logprobs;  // as in Choice
     int64_t cached = 0;                // tokens of the prompt that were found in the pool
-    bool guessed = false;
-    int64_t wanted_guesses = 0;  // if any, the request waits for a Guess
+    bool drafted = false;
+    int64_t wanted_drafts = 0;  // if any, the request waits for a Draft
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Output, request, token, finish, logits, logprobs, cached, guessed,
-                                   wanted_guesses)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Output, request, token, finish, logits, logprobs, cached, drafted,
+                                   wanted_drafts)
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PoolUsage, running, waiting, held_cells, cached_cells, preemptions)
 

@@ -26,6 +26,7 @@ void members(auto& archive, auto& batch, const Batch* /*type*/) {
     archive(batch.tokens);
     archive(batch.runs);
     archive(batch.copies);
+    archive(batch.ring_copies);
 }
 
 struct Writer {

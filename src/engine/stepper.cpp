@@ -7,10 +7,13 @@
 namespace inspan {
 namespace {
 
-SchedulerLimits limits_of(const Plan& plan) {
-    const Capacity& capacity = plan.capacity;
-    return {plan.arena_cells(),     page_cells, capacity.batch_tokens,
-            capacity.max_outputs(), plan.pp(),  plan.arenas()};
+SchedulerLimits scheduler_limits(const Plan& plan, const ModelSpec& /*spec*/) {
+    return {.arena_cells = plan.arena_cells(),
+            .page_cells = page_cells,
+            .batch_tokens = plan.capacity.batch_tokens,
+            .outputs = plan.capacity.max_outputs(),
+            .stages = plan.pp(),
+            .arenas = plan.arenas()};
 }
 
 Json as_binary(std::span<const float> values) {
@@ -24,35 +27,35 @@ struct Stepper::State {
     struct Answer {
         Sampler sampler;
         bool return_logits;
-        Guessing guessing;
+        Drafting drafting;
     };
 
-    void take_guesses(RequestId id, std::vector<Token> tokens) {
+    void take_drafts(RequestId id, std::vector<Token> tokens) {
         tokens.resize(answers.at(id).sampler.possible(tokens));
-        scheduler.guess(id, std::move(tokens));
+        scheduler.set_drafts(id, std::move(tokens));
     }
 
     // For the last output of a request in a step.
-    void seek_guesses(Output& output) {
-        const Guessing guessing = answers.at(output.request).guessing;
-        const int64_t count = std::min(guessing.tokens, scheduler.room_for_guesses(output.request));
+    void seek_drafts(Output& output) {
+        const Drafting drafting = answers.at(output.request).drafting;
+        const int64_t count = std::min(drafting.tokens, scheduler.room_for_drafts(output.request));
         if (count == 0) return;
-        if (!guessing.drafted)
-            return take_guesses(output.request, look_up(scheduler.history(output.request), count));
-        output.wanted_guesses = count;
-        scheduler.hold_for_guesses(output.request);
+        if (!drafting.by_model)
+            return take_drafts(output.request, look_up(scheduler.history(output.request), count));
+        output.wanted_drafts = count;
+        scheduler.hold_for_drafts(output.request);
     }
 
     std::vector<Draw> draws_for(const Batch& batch) const {
         std::vector<Draw> draws;
-        std::optional<Sampler> ahead;  // of a request, as if its guesses so far were right
+        std::optional<Sampler> ahead;  // of a request, as if its draft tokens so far were right
         int64_t end = 0;
         for (size_t i = 0; i < batch.runs.size(); ++i) {
             const Run& run = batch.runs[i];
             end += run.tokens;
             if (!run.wants_logits) continue;
             const Answer& answer = answers.at(run.request);
-            if (i > 0 && batch.runs[i - 1].request == run.request) {
+            if (i > 0 && batch.runs[i - 1].request == run.request && batch.runs[i - 1].wants_logits) {
                 if (!ahead) ahead.emplace(answer.sampler);
                 ahead->accept(batch.tokens[end - 1]);
             } else {
@@ -70,8 +73,8 @@ struct Stepper::State {
     bool ranks_lack_pieces = false;
 };
 
-Stepper::Stepper(const Plan& plan, Submit submit, Send send)
-    : state_(std::make_unique<State>(Scheduler(limits_of(plan)))),
+Stepper::Stepper(const Plan& plan, const ModelSpec& spec, Submit submit, Send send)
+    : state_(std::make_unique<State>(Scheduler(scheduler_limits(plan, spec)))),
       submit_(std::move(submit)),
       send_(std::move(send)) {}
 
@@ -87,16 +90,16 @@ void Stepper::obey(std::string_view type, const Json& body) {
         state_->answers.emplace(request.id, State::Answer{{std::move(request.sampling), request.prompt,
                                                            request.generated, state_->pieces},
                                                           request.return_logits,
-                                                          request.guessing});
-        state_->scheduler.add(
-            {request.id, std::move(request.prompt), request.max_tokens, request.stop_tokens});
+                                                          request.drafting});
+        state_->scheduler.add({request.id, std::move(request.prompt), request.max_tokens, request.stop_tokens,
+                               request.boundaries});
     } else if (type == "cancel") {
         state_->scheduler.cancel(body.get<RequestId>());
         state_->answers.erase(body.get<RequestId>());
-    } else if (type == "guesses") {
-        for (Guess& guess : body.get<std::vector<Guess>>()) {
-            if (state_->answers.contains(guess.request))
-                state_->take_guesses(guess.request, std::move(guess.tokens));
+    } else if (type == "drafts") {
+        for (Draft& draft : body.get<std::vector<Draft>>()) {
+            if (state_->answers.contains(draft.request))
+                state_->take_drafts(draft.request, std::move(draft.tokens));
         }
     } else if (type == "usage") {
         send_("usage", state_->scheduler.usage());
@@ -122,7 +125,7 @@ void Stepper::complete(const StepResult& result) {
     std::vector<Token> tokens(result.choices.size());
     std::ranges::transform(result.choices, tokens.begin(), &Choice::token);
     std::vector<Output> outputs;
-    for (auto [request, token, finish, cached, draw, guessed] : state_->scheduler.complete(tokens)) {
+    for (auto [request, token, finish, cached, draw, drafted] : state_->scheduler.complete(tokens)) {
         Sampler& sampler = state_->answers.at(request).sampler;
         sampler.accept(token);
         if (sampler.is_complete()) {
@@ -132,10 +135,10 @@ void Stepper::complete(const StepResult& result) {
         if (finish != Finish::not_yet) state_->answers.erase(request);
         const Choice& choice = result.choices[draw];
         outputs.push_back(
-            {request, token, finish, as_binary(choice.logits), choice.logprobs, cached, guessed});
+            {request, token, finish, as_binary(choice.logits), choice.logprobs, cached, drafted});
     }
     for (Output& output : outputs) {
-        if (!output.guessed && output.finish == Finish::not_yet) state_->seek_guesses(output);
+        if (!output.drafted && output.finish == Finish::not_yet) state_->seek_drafts(output);
     }
     // The ranks are waiting for the next step, and the front process is not in their way.
     issue_steps();

@@ -94,7 +94,7 @@ std::vector<Piece> pieces_for(const ModelSpec& spec, const Plan& plan, const std
 // Both sides count the same way: offer i + window comes just before piece i.
 Bytes send_pieces(Network& network, int host, const ModelFile& model, std::vector<Piece> pieces,
                   Heartbeat& heartbeat) {
-    network.send(host, Channel::supply, to_message(pieces.size()));
+    network.send(host, Channel::weights, to_message(pieces.size()));
     std::deque<Message> offered;
     Bytes sent = 0;
     for (size_t i = 0; i < pieces.size() + window; ++i) {
@@ -103,39 +103,39 @@ Bytes send_pieces(Network& network, int host, const ModelFile& model, std::vecto
             Message& bytes = offered.emplace_back(bytes_of(model.spec(), piece));
             model.read(piece.tensor, piece.rows, piece.columns, bytes.data());
             piece.digest = digest_of(bytes);
-            network.send(host, Channel::supply, to_message(piece.digest));
+            network.send(host, Channel::weights, to_message(piece.digest));
         }
         if (i < window) continue;
         const Bytes size = std::ssize(offered.front());
-        if (from_message(network.receive(host, Channel::supply)).get<bool>()) {
-            network.send(host, Channel::supply, std::move(offered.front()));
+        if (from_message(network.receive(host, Channel::weights)).get<bool>()) {
+            network.send(host, Channel::weights, std::move(offered.front()));
             sent += size;
         }
         offered.pop_front();
         heartbeat.loaded += size;
         ++heartbeat.beats;
     }
-    network.send(host, Channel::supply, to_message(model.manifest(pieces)));
-    network.receive(host, Channel::supply);
+    network.send(host, Channel::weights, to_message(model.manifest(pieces)));
+    network.receive(host, Channel::weights);
     return sent;
 }
 
 Json receive_pieces(Network& network, Heartbeat& heartbeat) {
-    const auto receive = [&] { return network.receive(0, Channel::supply); };
+    const auto receive = [&] { return network.receive(0, Channel::weights); };
     const size_t count = from_message(receive());
     std::deque<std::string> wanted;  // empty for a piece that is here
     for (size_t i = 0; i < count + window; ++i, ++heartbeat.beats) {
         if (i < count) {
             const std::string digest = from_message(receive());
             wanted.push_back(has_piece(digest) ? "" : digest);
-            network.send(0, Channel::supply, to_message(!wanted.back().empty()));
+            network.send(0, Channel::weights, to_message(!wanted.back().empty()));
         }
         if (i < window) continue;
         if (!wanted.front().empty()) keep_piece(wanted.front(), receive());
         wanted.pop_front();
     }
     Json manifest = from_message(receive());
-    network.send(0, Channel::supply, {});
+    network.send(0, Channel::weights, {});
     return manifest;
 }
 

@@ -8,7 +8,7 @@
 #include <csignal>
 
 #include "base/strings.h"
-#include "engine/backends.h"
+#include "engine/checked_devices.h"
 #include "engine/handshake.h"
 #include "engine/probe_cache.h"
 #include "engine/ranks.h"
@@ -77,8 +77,8 @@ private:
     }
 
     void obey(const std::string& type, const Json& body) {
-        if (type == "meet") {
-            answer_later(type, [this, body] { return meet(body); });
+        if (type == "handshake") {
+            answer_later(type, [this, body] { return shake_hands(body); });
         } else if (type == "find") {
             const auto query = body.get<DeviceQuery>();
             if (query.verbose) show_ggml_log();
@@ -89,10 +89,10 @@ private:
             });
         } else if (type == "network") {
             answer_later(type, [this] { return Json(measure_network(*network_)); });
-        } else if (type == "supply") {
+        } else if (type == "transfer") {
             stall_timeout_s_ = body.at("stall_timeout_s");
-            answer_later(type, [this, supply = body.get<Supply>()] {
-                return take_part(*network_, supply, supplied_);
+            answer_later(type, [this, transfer = body.get<WeightTransfer>()] {
+                return take_part(*network_, transfer, transferred_);
             });
         } else if (type == "load") {
             load(body.get<Launch>());
@@ -120,7 +120,7 @@ private:
         }).detach();
     }
 
-    Json meet(const std::vector<std::string>& names) {
+    Json shake_hands(const std::vector<std::string>& names) {
         host_names_ = names;
         network_ = new Network([names](int host, const std::string& how) {
             Json message = make_error(ExitCode::failed,
@@ -154,15 +154,15 @@ private:
     void become_ready() {
         starting_ = false;
         stepper_.emplace(
-            ranks_->plan(), [this](Step step) { ranks_->submit(std::move(step)); },
+            ranks_->plan(), ranks_->spec(), [this](Step step) { ranks_->submit(std::move(step)); },
             [](std::string_view type, Json body) { front().send(make_message(type, std::move(body))); });
         front().send(make_answer("load"));
     }
 
     // Time is counted in ticks, so that a suspended machine or a Ctrl-Z does not look like a stall.
     void tick() {
-        front().send(make_message("alive", ranks_ ? ranks_->loaded_bytes() : supplied_.loaded.load()));
-        int64_t beats = supplied_.beats + (ranks_ ? ranks_->beats() : 0);
+        front().send(make_message("alive", ranks_ ? ranks_->loaded_bytes() : transferred_.loaded.load()));
+        int64_t beats = transferred_.beats + (ranks_ ? ranks_->beats() : 0);
         if (Network* network = network_) beats = network->exchange_beats(beats);
         const std::vector<int> working = ranks_ ? ranks_->working() : std::vector<int>();
         const bool expects_progress =
@@ -181,7 +181,7 @@ private:
     Queue<std::function<void()>> tasks_;
     std::atomic<Network*> network_ = nullptr;
     std::vector<std::string> host_names_;
-    Heartbeat supplied_;
+    Heartbeat transferred_;
     std::optional<Ranks> ranks_;
     std::optional<Stepper> stepper_;
     std::atomic<int> trials_ = 0;

@@ -45,7 +45,7 @@ pid_t fork_child(Spawn spawn) {
     _exit(127);
 }
 
-// The kernel ends a child when the thread that forked it ends, so only lasting threads fork.
+// The kernel ends a child when the thread that forked it ends, so only long-lived threads fork.
 pid_t start_child(const Spawn& spawn) {
     if (gettid() == getpid()) return fork_child(spawn);
     static auto* const tasks = [] {

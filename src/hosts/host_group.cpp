@@ -44,7 +44,7 @@ void HostGroup::fail(Letter letter) {
     const std::string text = body.at("message");
     // Of two hosts that lose each other, the first has the model and usually the front process.
     const int lost = body.value("lost", 0);
-    failure_ = std::make_exception_ptr(CrewError(name.empty() ? text : fmt::format("host {}: {}", name, text),
+    failure_ = std::make_exception_ptr(HostError(name.empty() ? text : fmt::format("host {}: {}", name, text),
                                                  lost > 0 ? lost : letter.member, body));
     std::rethrow_exception(failure_);
 }

@@ -8,9 +8,9 @@
 
 namespace inspan {
 
-class CrewError : public Error {
+class HostError : public Error {
 public:
-    CrewError(const std::string& message, int member, Json details)
+    HostError(const std::string& message, int member, Json details)
         : Error(details.at("code").get<ExitCode>(), message),
           member_(member),
           details_(std::make_shared<Json>(std::move(details))) {}
@@ -25,7 +25,7 @@ private:
     std::shared_ptr<Json> details_;
 };
 
-// Any thread may send; the other calls are for one at a time. They throw CrewError once a member has failed.
+// Any thread may send; the other calls are for one at a time. They throw HostError once a member has failed.
 class HostGroup {
 public:
     // Starts an agent on each of these hosts and waits until all greet. With a cluster of no hosts, it starts

@@ -107,39 +107,39 @@ std::string explain_direction(const ConnectionCheck& check, int here, int there)
 
 }  // namespace
 
-std::optional<Route> route_between(const ConnectionCheck& check, int here, int there, bool obey_settings) {
+std::optional<HostPath> path_between(const ConnectionCheck& check, int here, int there, bool obey_settings) {
     if (here > there) {
-        const std::optional<Route> back = route_between(check, there, here, obey_settings);
-        return back ? std::optional(Route{back->there, back->here}) : std::nullopt;
+        const std::optional<HostPath> back = path_between(check, there, here, obey_settings);
+        return back ? std::optional(HostPath{back->there, back->here}) : std::nullopt;
     }
     const CheckedHost& a = check.hosts[here];
     const CheckedHost& b = check.hosts[there];
-    const auto merit = [&](const Route& route) {
-        return std::tuple(route.here.is_loopback(), !route.here.is_virtual && !route.there.is_virtual,
-                          std::min(route.here.megabits, route.there.megabits), is_named(b, route.there));
+    const auto merit = [&](const HostPath& path) {
+        return std::tuple(path.here.is_loopback(), !path.here.is_virtual && !path.there.is_virtual,
+                          std::min(path.here.megabits, path.there.megabits), is_named(b, path.there));
     };
-    std::optional<Route> best;
+    std::optional<HostPath> best;
     for (const Interface& from : a.facts.interfaces) {
         for (const Interface& to : b.facts.interfaces) {
             const bool allowed = !obey_settings || (ucx_allows(a, from) && ucx_allows(b, to));
             if (allowed && connects(a, from, there, to) && connects(b, to, here, from) &&
                 (!best || merit({from, to}) > merit(*best)))
-                best = Route{from, to};
+                best = HostPath{from, to};
         }
     }
     return best;
 }
 
-std::string explain_no_route(const ConnectionCheck& check, int here, int there) {
+std::string explain_no_path(const ConnectionCheck& check, int here, int there) {
     const CheckedHost& a = check.hosts[here];
     const CheckedHost& b = check.hosts[there];
-    if (const std::optional<Route> route = route_between(check, here, there, false)) {
-        const CheckedHost& culprit = ucx_allows(a, route->here) ? b : a;
+    if (const std::optional<HostPath> path = path_between(check, here, there, false)) {
+        const CheckedHost& culprit = ucx_allows(a, path->here) ? b : a;
         return fmt::format(
             "UCX_NET_DEVICES={} on {} cannot work: it allows no interface that connects {} and {}. Unset it, "
             "or use {} on {} and {} on {}",
-            setting(culprit, "UCX_NET_DEVICES"), culprit.name, a.name, b.name, route->here.name, a.name,
-            route->there.name, b.name);
+            setting(culprit, "UCX_NET_DEVICES"), culprit.name, a.name, b.name, path->here.name, a.name,
+            path->there.name, b.name);
     }
     const std::string out = explain_direction(check, here, there);
     const std::string back = explain_direction(check, there, here);
@@ -154,9 +154,9 @@ std::vector<std::string> verified_interfaces(const ConnectionCheck& check, int h
     std::vector<std::string> names;
     for (int other = 0; other < std::ssize(check.hosts); ++other) {
         if (other == host) continue;
-        const std::optional<Route> route = route_between(check, host, other);
-        if (!route) throw failure("{}", explain_no_route(check, host, other));
-        if (std::ranges::count(names, route->here.name) == 0) names.push_back(route->here.name);
+        const std::optional<HostPath> path = path_between(check, host, other);
+        if (!path) throw failure("{}", explain_no_path(check, host, other));
+        if (std::ranges::count(names, path->here.name) == 0) names.push_back(path->here.name);
     }
     return names;
 }

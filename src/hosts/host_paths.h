@@ -19,17 +19,17 @@ struct ConnectionCheck {
 };
 
 // The interfaces at both ends of the best way between two hosts that works in both directions.
-struct Route {
+struct HostPath {
     Interface here;
     Interface there;
 };
 
 // With `obey_settings`, only interfaces that the user's UCX_NET_DEVICES allows count.
-std::optional<Route> route_between(const ConnectionCheck& check, int here, int there,
-                                   bool obey_settings = true);
+std::optional<HostPath> path_between(const ConnectionCheck& check, int here, int there,
+                                     bool obey_settings = true);
 
-// For hosts with no route: the host, address and port that failed, the likely cause, and the fix.
-std::string explain_no_route(const ConnectionCheck& check, int here, int there);
+// For hosts with no path: the host, address and port that failed, the likely cause, and the fix.
+std::string explain_no_path(const ConnectionCheck& check, int here, int there);
 
 // Those that the host needs to reach all others. Throws if it cannot.
 std::vector<std::string> verified_interfaces(const ConnectionCheck& check, int host);

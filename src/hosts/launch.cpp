@@ -8,7 +8,7 @@
 namespace inspan {
 namespace {
 
-constexpr double meeting_limit_s = 10;
+constexpr double handshake_timeout_s = 10;
 
 // Loopback serves only hosts that share a network stack, and if all do, nothing else is opened.
 bool is_needed(const ConnectionCheck& check, const CheckedHost& host, const Interface& interface) {
@@ -35,26 +35,26 @@ std::vector<Attempt> attempts_of(const ConnectionCheck& check, int caller) {
     return attempts;
 }
 
-// False if the workers did not meet in time.
-bool start_over_mpi(HostGroup& crew, const ConnectionCheck& check, bool use_rdma) {
-    std::vector<Variables> settings(crew.size());
-    std::vector<std::string> names(crew.size());
-    for (int host = 0; host < crew.size(); ++host) {
+// False if the workers did not finish their handshake in time.
+bool start_over_mpi(HostGroup& group, const ConnectionCheck& check, bool use_rdma) {
+    std::vector<Variables> settings(group.size());
+    std::vector<std::string> names(group.size());
+    for (int host = 0; host < group.size(); ++host) {
         settings[host] = pinned_settings(check, host, use_rdma);
         names[host] = check.hosts[host].name;
         if (const std::string warning = check_nccl_interface(check, host); !warning.empty())
             note("warning: {}", warning);
     }
-    Json proxies = crew.ask("mpiexec", [&](int host) { return host == 0 ? Json(crew.size()) : Json(); })[0];
-    for (int host = 0; host < crew.size(); ++host) {
+    Json proxies = group.ask("mpiexec", [&](int host) { return host == 0 ? Json(group.size()) : Json(); })[0];
+    for (int host = 0; host < group.size(); ++host) {
         // Each proxy calls the launcher at the address that worked from its own host.
         if (host > 0)
-            proxies.at(host).at(1) = fmt::format("{}:{}", route_between(check, host, 0)->there.address,
+            proxies.at(host).at(1) = fmt::format("{}:{}", path_between(check, host, 0)->there.address,
                                                  check.hosts[0].ports.back());
-        crew.send(host, "work", {{"settings", settings[host]}, {"proxy", proxies.at(host)}});
-        crew.send(host, "meet", names);
+        group.send(host, "work", {{"settings", settings[host]}, {"proxy", proxies.at(host)}});
+        group.send(host, "handshake", names);
     }
-    return crew.await("meet", meeting_limit_s).has_value();
+    return group.await("handshake", handshake_timeout_s).has_value();
 }
 
 std::string describe_settings(const ConnectionCheck& check) {
@@ -69,16 +69,16 @@ std::string describe_settings(const ConnectionCheck& check) {
 
 }  // namespace
 
-ConnectionCheck check_connections(HostGroup& crew, Range ports) {
+ConnectionCheck check_connections(HostGroup& group, Range ports) {
     ConnectionCheck check{{}, ports};
-    for (const Json& facts : crew.ask("examine", [](int) { return Json(library_settings()); }))
-        check.hosts.push_back({crew.member(std::ssize(check.hosts)).name(), facts});
+    for (const Json& facts : group.ask("examine", [](int) { return Json(library_settings()); }))
+        check.hosts.push_back({group.member(std::ssize(check.hosts)).name(), facts});
     if (const Variables& own = check.hosts[0].facts.settings;
         own.contains("UCX_TCP_PORT_RANGE") && ports == Cluster().ports)
         check.ports = parse_ports(own.at("UCX_TCP_PORT_RANGE"));
     std::random_device random;
     const std::string token = fmt::format("{:x}{:x}{:x}{:x}", random(), random(), random(), random());
-    const Json taken = crew.ask("listen", [&](int index) {
+    const Json taken = group.ask("listen", [&](int index) {
         Json addresses = Json::array();
         for (const Interface& interface : check.hosts[index].facts.interfaces) {
             if (is_needed(check, check.hosts[index], interface)) addresses.push_back(interface.address);
@@ -87,38 +87,38 @@ ConnectionCheck check_connections(HostGroup& crew, Range ports) {
                     {"end", check.ports.end}, {"count", index == 0 ? 2 : 1},
                     {"token", token},         {"host", index}};
     });
-    for (int index = 0; index < crew.size(); ++index) taken[index].get_to(check.hosts[index].ports);
-    const Json results = crew.ask("reach", [&](int index) { return Json(attempts_of(check, index)); });
-    for (int index = 0; index < crew.size(); ++index) results[index].get_to(check.hosts[index].attempts);
+    for (int index = 0; index < group.size(); ++index) taken[index].get_to(check.hosts[index].ports);
+    const Json results = group.ask("reach", [&](int index) { return Json(attempts_of(check, index)); });
+    for (int index = 0; index < group.size(); ++index) results[index].get_to(check.hosts[index].attempts);
     return check;
 }
 
 Launched launch_workers(const Cluster& cluster, const std::vector<int>& hosts) {
     if (hosts.size() == 1) {
-        auto crew = std::make_unique<HostGroup>(cluster, hosts);
+        auto group = std::make_unique<HostGroup>(cluster, hosts);
         if (!cluster.hosts.empty()) {
-            crew->ask("examine", [](int) { return Json(library_settings()); });
-            crew->send(0, "work", {{"settings", Json::object()}, {"proxy", Json::array()}});
+            group->ask("examine", [](int) { return Json(library_settings()); });
+            group->send(0, "work", {{"settings", Json::object()}, {"proxy", Json::array()}});
         }
-        return {std::move(crew), {""}};
+        return {std::move(group), {""}};
     }
     for (bool may_use_rdma = true;; may_use_rdma = false) {
         Launched launched{std::make_unique<HostGroup>(cluster, hosts)};
-        const ConnectionCheck check = check_connections(*launched.crew, cluster.ports);
-        for (int host = 0; host < launched.crew->size(); ++host) {
+        const ConnectionCheck check = check_connections(*launched.group, cluster.ports);
+        for (int host = 0; host < launched.group->size(); ++host) {
             launched.machines.push_back(check.hosts[host].facts.machine);
             for (int other = 0; other < host; ++other) {
-                if (!route_between(check, other, host))
-                    throw CrewError(explain_no_route(check, other, host), host, {{"code", ExitCode::failed}});
+                if (!path_between(check, other, host))
+                    throw HostError(explain_no_path(check, other, host), host, {{"code", ExitCode::failed}});
             }
         }
         const bool use_rdma = may_use_rdma && std::ranges::none_of(check.hosts, [](const CheckedHost& host) {
                                   return host.facts.rdma_ports.empty();
                               });
-        std::string problem = fmt::format("nothing happened for {:g} s", meeting_limit_s);
+        std::string problem = fmt::format("nothing happened for {:g} s", handshake_timeout_s);
         try {
-            if (start_over_mpi(*launched.crew, check, use_rdma)) return launched;
-        } catch (const CrewError& error) {
+            if (start_over_mpi(*launched.group, check, use_rdma)) return launched;
+        } catch (const HostError& error) {
             problem = error.what();
         }
         if (!use_rdma)

@@ -1,4 +1,4 @@
-// Takes a crew from agents that have greeted to workers that have met over MPI.
+// Takes a group of hosts from agents that have greeted to workers that have shaken hands over MPI.
 #pragma once
 
 #include "hosts/host_group.h"
@@ -7,10 +7,10 @@
 namespace inspan {
 
 // Has every host try every address of every other. A failed connection is a result, not an error.
-ConnectionCheck check_connections(HostGroup& crew, Range ports);
+ConnectionCheck check_connections(HostGroup& group, Range ports);
 
 struct Launched {
-    std::unique_ptr<HostGroup> crew;
+    std::unique_ptr<HostGroup> group;
     std::vector<std::string> machines;  // of each member; equal for those that share one
 };
 

@@ -84,7 +84,8 @@ std::vector<RequestId> Dispatcher::set_lost(int replica) {
     replicas_[replica] = {};
     if (lost.size() != 1) return {};
     Entry& only = requests_.at(lost[0]);
-    return ++only.losses_alone >= 2 && only.losses >= 3 ? lost : std::vector<RequestId>();
+    if (++only.losses_alone < 2 || only.losses < 3) return {};
+    return lost;
 }
 
 // A replica tries one suspect at a time, until its next token. Suspects keep off busy replicas while there

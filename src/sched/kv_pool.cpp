@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "sched/limits.h"
+
 namespace inspan {
 namespace {
 
@@ -32,8 +34,7 @@ KvPool::Match KvPool::best_match(int64_t arena, std::span<const Token> tokens) {
 
 Extent& KvPool::acquire(int64_t arena, int64_t cells, Match match) {
     cells = paged(cells);
-    // Computing fewer tokens than this is cheaper than copying a page, or than keeping one for them.
-    const int64_t few = divide_up(page_cells_, 16);
+    const int64_t few = few_tokens(page_cells_);
     Extent* source = match.extent;
     const bool cached = source != nullptr && !source->held;
     if (cached && (std::ssize(source->tokens) - match.tokens < few ||
@@ -58,6 +59,7 @@ Extent& KvPool::acquire(int64_t arena, int64_t cells, Match match) {
 }
 
 void KvPool::take_over(Extent& extent, int64_t tokens) {
+    if (tokens < std::ssize(extent.tokens)) ++evictions_;
     extent.tokens.resize(tokens);
     extent.cells.end = extent.cells.begin + paged(tokens);
     extent.held = true;
@@ -162,6 +164,7 @@ void KvPool::evict(Range cells) {
         if (extent.held || extent.cells.end <= cells.begin || extent.cells.begin >= cells.end) continue;
         extent.cells.end = std::max(extent.cells.begin, cells.begin);
         extent.tokens.resize(extent.cells.size());
+        ++evictions_;
     }
     extents_.remove_if([](const Extent& extent) { return extent.cells.empty(); });
 }

@@ -45,6 +45,8 @@ public:
 
     std::vector<CellCopy> take_copies();
     const std::list<Extent>& extents() const { return extents_; }
+    // Rises whenever cached tokens are lost.
+    int64_t evictions() const { return evictions_; }
 
 private:
     struct Window {
@@ -67,6 +69,7 @@ private:
     std::list<Extent> extents_;
     std::vector<CellCopy> copies_;
     int64_t clock_ = 0;
+    int64_t evictions_ = 0;
 };
 
 int64_t common_start(std::span<const Token> a, std::span<const Token> b);

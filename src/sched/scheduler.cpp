@@ -12,21 +12,36 @@ int64_t Scheduler::Sequence::pending() const {
 }
 
 Scheduler::Scheduler(SchedulerLimits limits)
-    : limits_(limits), pool_(limits.arenas, limits.arena_cells, limits.page_cells) {}
+    : limits_(limits), pool_(limits.arenas, limits.arena_cells, limits.page_cells), states_(limits) {
+    if (limits.has_slots() && limits.arena_slots < 1)
+        throw failure("internal error: the plan has no slot for a sequence's rings or recurrent state");
+}
 
 void Scheduler::add(Job job) {
-    if (job.tokens.empty() || job.tokens_left < 1 ||
-        std::ssize(job.tokens) + job.tokens_left - 1 > limits_.arena_cells) {
+    const int64_t longest = std::ssize(job.tokens) + job.tokens_left - 1;
+    if (job.tokens.empty() || job.tokens_left < 1 || longest > limits_.arena_cells) {
         throw failure("internal error: {} tokens and {} more cannot run in a pool of {}", job.tokens.size(),
                       job.tokens_left, limits_.arena_cells);
     }
+    if (limits_.window > 0 &&
+        limits_.ring_cells < std::min(longest, limits_.window + limits_.batch_tokens - 1)) {
+        throw failure("internal error: a ring of {} cannot hold a window of {} and a step of {}",
+                      limits_.ring_cells, limits_.window, limits_.batch_tokens);
+    }
     const RequestId id = job.id;
-    sequences_.emplace(id, Sequence{std::move(job)});
+    Sequence& sequence = sequences_.emplace(id, Sequence{std::move(job)}).first->second;
+    sequence.snapshots_at =
+        choose_boundaries(std::ssize(sequence.tokens), sequence.boundaries, few_tokens(limits_.page_cells));
+}
+
+void Scheduler::release(Sequence& sequence) {
+    pool_.release(*std::exchange(sequence.extent, nullptr));
+    states_.release(sequence.id);
 }
 
 void Scheduler::cancel(RequestId id) {
-    const auto removed = sequences_.extract(id);
-    if (removed && removed.mapped().extent != nullptr) pool_.release(*removed.mapped().extent);
+    auto removed = sequences_.extract(id);
+    if (removed && removed.mapped().extent != nullptr) release(removed.mapped());
 }
 
 PoolUsage Scheduler::usage() const {
@@ -50,9 +65,9 @@ bool Scheduler::make_room() {
                 all = false;
                 break;
             }
-            Extent*& extent = victim->second.extent;
+            const Extent* extent = victim->second.extent;
             if (extent == nullptr || extent->arena != sequence.extent->arena) continue;
-            pool_.release(*std::exchange(extent, nullptr));
+            release(victim->second);
             ++preemptions_;
         }
     }
@@ -63,17 +78,21 @@ bool Scheduler::make_room() {
 void Scheduler::admit() {
     for (auto& [id, sequence] : sequences_) {
         if (sequence.extent != nullptr) continue;
-        if (sequence.drawing || (!will_be_cached(sequence) && !place(sequence))) return;
+        if (sequence.drawing || (!waits_for_prefix(sequence) && !place(sequence))) return;
     }
 }
 
 // Whether a running prompt is about to compute a good part of this one, which is then worth waiting for.
-bool Scheduler::will_be_cached(const Sequence& sequence) const {
-    return std::ranges::any_of(std::views::values(sequences_), [&](const Sequence& other) {
-        return other.pending() > 1 &&
-               common_start(other.tokens, sequence.tokens) - std::ssize(other.extent->tokens) >
-                   limits_.page_cells / 4;
-    });
+bool Scheduler::waits_for_prefix(const Sequence& sequence) {
+    for (const auto& [id, other] : sequences_) {
+        if (other.pending() <= 1) continue;
+        const int64_t common = common_start(other.tokens, sequence.tokens);
+        if (common - std::ssize(other.extent->tokens) <= tokens_worth_a_wait()) continue;
+        states_.expect_fork(id, std::min(common, std::ssize(sequence.tokens) - 1),
+                            few_tokens(limits_.page_cells));
+        return true;
+    }
+    return false;
 }
 
 bool Scheduler::place(Sequence& sequence) {
@@ -84,13 +103,17 @@ bool Scheduler::place(Sequence& sequence) {
     for (const auto& [id, other] : sequences_) {
         if (other.extent != nullptr) costs[other.extent->arena] += divide_up(limits_.page_cells, 2);
     }
+    const std::span<const Token> tokens = sequence.tokens;
     int64_t best = -1;
+    int64_t fork = 0;
     KvPool::Match best_match;
     for (int64_t arena = 0; arena < limits_.arenas; ++arena) {
-        if (pool_.spare_cells(arena) < cells) continue;
+        if (pool_.spare_cells(arena) < cells || !states_.has_room(arena)) continue;
         // The last token always runs, because its logits are needed.
-        const KvPool::Match match =
-            pool_.best_match(arena, std::span(sequence.tokens).first(sequence.tokens.size() - 1));
+        KvPool::Match match = pool_.best_match(arena, tokens.first(tokens.size() - 1));
+        const int64_t in_pages = match.tokens;
+        if (const int64_t resumable = states_.resumable(arena, tokens.first(in_pages)); resumable < in_pages)
+            match = pool_.best_match(arena, tokens.first(resumable));
         // A start that many share is computed once for each arena, but a chat's own history again and again.
         const bool is_own =
             match.tokens > 0 && !match.extent->held && match.tokens == std::ssize(match.extent->tokens);
@@ -98,24 +121,45 @@ bool Scheduler::place(Sequence& sequence) {
         if (best >= 0 && costs[arena] >= costs[best]) continue;
         best = arena;
         best_match = match;
+        fork = in_pages;
     }
     if (best < 0) return false;
     sequence.extent = &pool_.acquire(best, cells, best_match);
+    states_.start(sequence.id, best, sequence.extent->tokens, sequence.snapshots_at);
+    // Without messages to go by, the place where a prompt parts from an earlier one may serve a third.
+    if (sequence.boundaries.empty() && fork - best_match.tokens > tokens_worth_a_wait())
+        states_.expect_fork(sequence.id, fork, 0);
     if (sequence.cached < 0) sequence.cached = std::ssize(sequence.extent->tokens);
     return true;
 }
 
-void Scheduler::issue(Sequence& sequence, int64_t tokens, Batch& batch) const {
+// `drafts` is the most draft tokens that may follow.
+void Scheduler::issue(Sequence& sequence, int64_t tokens, int64_t drafts, Batch& batch) {
     if (tokens == sequence.pending() && batch.outputs() == limits_.outputs) --tokens;
     if (tokens == 0) return;
-    std::vector<Token>& issued = sequence.extent->tokens;
-    sequence.drawing = tokens == sequence.pending();
-    sequence.last_step = steps_;
-    batch.runs.push_back(
-        {sequence.id, sequence.extent->cells.begin, std::ssize(issued), tokens, sequence.drawing});
-    const auto first = sequence.tokens.begin() + std::ssize(issued);
-    batch.tokens.insert(batch.tokens.end(), first, first + tokens);
-    issued.insert(issued.end(), first, first + tokens);
+    Extent& extent = *sequence.extent;
+    const int64_t position = std::ssize(extent.tokens);
+    drafts = std::min({drafts, std::ssize(sequence.drafts), sequence.tokens_left - 1,
+                       extent.cells.size() - position - tokens});
+    const auto add = [&](Run run, std::span<const Token> its_tokens) {
+        run.first_cell = extent.cells.begin;
+        run.wants_logits = sequence.drawing = run.position + run.tokens >= std::ssize(sequence.tokens);
+        batch.runs.push_back(run);
+        batch.tokens.insert(batch.tokens.end(), its_tokens.begin(), its_tokens.end());
+        extent.tokens.insert(extent.tokens.end(), its_tokens.begin(), its_tokens.end());
+        sequence.last_step = steps_;
+    };
+    const std::span<const Token> all = sequence.tokens;
+    states_.reserve_ring(sequence.id, tokens + drafts, batch.ring_copies);
+    for (const Run& run : states_.advance(sequence.id, all.subspan(position, tokens)))
+        add(run, all.subspan(run.position, run.tokens));
+    if (!sequence.drawing || drafts == 0) return;
+    for (const Token& token :
+         std::span(sequence.drafts).first(std::min(drafts, states_.room_for_drafts(sequence.id)))) {
+        const std::optional<Run> run = states_.add_draft(sequence.id, token);
+        if (!run) break;
+        add(*run, {&token, 1});
+    }
 }
 
 // Each stage gets a group of the sequences to work on, or all but one would stand idle.
@@ -133,32 +177,22 @@ void Scheduler::issue_single_tokens(Batch& batch) {
     ready.resize(std::min({std::ssize(ready), divide_up(decoding, limits_.stages), limits_.outputs, room}));
     // A GPU reuses its graphs when the same sequences come in the same order.
     std::ranges::sort(ready, {}, &Sequence::id);
-    for (Sequence* sequence : ready) {
-        issue(*sequence, 1, batch);
-        issue_guesses(*sequence, std::min(room, limits_.outputs) / std::ssize(ready) - 1, batch);
-    }
+    for (Sequence* sequence : ready)
+        issue(*sequence, 1, std::min(room, limits_.outputs) / std::ssize(ready) - 1, batch);
 }
 
-void Scheduler::issue_guesses(Sequence& sequence, int64_t most, Batch& batch) const {
-    Extent& extent = *sequence.extent;
-    most = std::min({most, std::ssize(sequence.guesses), sequence.tokens_left - 1,
-                     extent.cells.size() - std::ssize(extent.tokens)});
-    for (const Token token : std::span(sequence.guesses).first(most)) {
-        batch.runs.push_back({sequence.id, extent.cells.begin, std::ssize(extent.tokens), 1, true});
-        batch.tokens.push_back(token);
-        extent.tokens.push_back(token);
-    }
-}
-
-// Guesses take only the outputs that streams leave unused, so they give way under load.
-int64_t Scheduler::room_for_guesses(RequestId id) const {
+// Draft tokens take only the outputs that streams leave unused, so they give way under load.
+int64_t Scheduler::room_for_drafts(RequestId id) const {
+    const Sequence& sequence = sequences_.at(id);
+    if (sequence.extent == nullptr) return 0;
     const int64_t group = divide_up(std::ssize(sequences_), limits_.stages);
-    return std::clamp<int64_t>(limits_.outputs / group - 1, 0, sequences_.at(id).tokens_left - 1);
+    return std::clamp<int64_t>(limits_.outputs / group - 1, 0,
+                               std::min(sequence.tokens_left - 1, states_.room_for_drafts(id)));
 }
 
-void Scheduler::guess(RequestId id, std::vector<Token> tokens) {
+void Scheduler::set_drafts(RequestId id, std::vector<Token> tokens) {
     Sequence& sequence = sequences_.at(id);
-    sequence.guesses = std::move(tokens);
+    sequence.drafts = std::move(tokens);
     sequence.held = false;
 }
 
@@ -180,7 +214,7 @@ void Scheduler::issue_prompts(Batch& batch, int64_t room) {
     for (const auto& [sequence, grant] : grants) {
         const int64_t more = std::min(room, sequence->pending() - grant);
         room -= more;
-        issue(*sequence, grant + more, batch);
+        issue(*sequence, grant + more, 0, batch);
     }
 }
 
@@ -192,8 +226,10 @@ std::optional<Batch> Scheduler::next() {
     });
     if (std::ssize(in_flight_) >= limits_.stages + (streams ? 0 : 1)) return std::nullopt;
     if (make_room()) admit();
+    states_.follow(pool_);
 
     ++steps_;
+    states_.begin_step();
     Batch batch;
     issue_single_tokens(batch);
     // A stream waits for a whole step between its tokens, so beside streams prompts go in smaller chunks.
@@ -216,15 +252,17 @@ std::vector<Produced> Scheduler::complete(std::span<const Token> sampled) {
     const std::vector<Drawing>& drawings = in_flight_.front();
     for (size_t i = 0; i < drawings.size(); ++i) {
         const auto found = sequences_.find(drawings[i].request);
-        // All that follows a wrong guess is void.
+        // All that follows a wrong draft token is void.
         if (found == sequences_.end() || !found->second.drawing) continue;
         Sequence& sequence = found->second;
         sequence.drawing = i + 1 < drawings.size() && drawings[i + 1].request == sequence.id &&
                            drawings[i + 1].input == sampled[i];
-        if (!sequence.drawing && sequence.extent != nullptr)
-            sequence.extent->tokens.resize(sequence.tokens.size());
+        if (sequence.extent != nullptr) {
+            states_.settle_draft(sequence.id, sequence.drawing);
+            if (!sequence.drawing) sequence.extent->tokens.resize(sequence.tokens.size());
+        }
         sequence.tokens.push_back(sampled[i]);
-        sequence.guesses.clear();
+        sequence.drafts.clear();
         sequence.streaming = true;
         const bool stops = std::ranges::count(sequence.stop_tokens, sampled[i]) > 0;
         const Finish finish = stops                         ? Finish::stop

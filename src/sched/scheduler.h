@@ -5,24 +5,18 @@
 #include <map>
 #include <optional>
 
-#include "sched/kv_pool.h"
+#include "sched/state_pool.h"
 
 namespace inspan {
-
-struct SchedulerLimits {
-    int64_t arena_cells;  // at least the longest prompt and output together
-    int64_t page_cells;
-    int64_t batch_tokens;
-    int64_t outputs;  // the most runs of a step that want logits
-    int64_t stages;
-    int64_t arenas = 1;  // equal parts of the pool; a sequence lies within one
-};
 
 struct Job {
     RequestId id = 0;           // lower ones go first, and are pre-empted last
     std::vector<Token> tokens;  // the prompt, and then the output as it grows
     int64_t tokens_left = 0;    // to generate
     std::vector<Token> stop_tokens;
+    // Rising positions in the prompt from which later prompts are likely to go on. The last is for the chat's
+    // next turn, and the others are for other chats. Only rings and recurrent states need them.
+    std::vector<int64_t> boundaries;
 };
 
 enum class Finish { not_yet, stop, length };
@@ -33,7 +27,7 @@ struct Produced {
     Finish finish;
     int64_t cached;  // tokens of the prompt that were found in the pool
     size_t draw;     // its place among the step's
-    bool guessed;
+    bool drafted;    // it was the next draft token
 };
 
 struct PoolUsage {
@@ -53,11 +47,11 @@ public:
     // Nothing more is produced for it. An unknown id is ignored.
     void cancel(RequestId id);
 
-    // These three are for a job that has just produced a token. Its guesses go into its next step as runs
-    // of one token each, and each right one yields a token more.
-    int64_t room_for_guesses(RequestId id) const;
-    void hold_for_guesses(RequestId id) { sequences_.at(id).held = true; }
-    void guess(RequestId id, std::vector<Token> tokens);
+    // These three are for a job that has just produced a token. Its draft tokens go into its next step as
+    // runs of one token each, and each right one yields a token more.
+    int64_t room_for_drafts(RequestId id) const;
+    void hold_for_drafts(RequestId id) { sequences_.at(id).held = true; }
+    void set_drafts(RequestId id, std::vector<Token> tokens);
     std::span<const Token> history(RequestId id) const { return sequences_.at(id).tokens; }
 
     // The next step, unless the pipeline is full or nothing is ready.
@@ -68,16 +62,18 @@ public:
     bool has_steps_in_flight() const { return !in_flight_.empty(); }
     PoolUsage usage() const;
     const KvPool& pool() const { return pool_; }
+    const StatePool& states() const { return states_; }
 
 private:
     struct Sequence : Job {
         Extent* extent = nullptr;  // null while it waits for room
+        std::vector<Boundary> snapshots_at;
         int64_t cached = -1;
         int64_t last_step = 0;
         bool drawing = false;  // a step in flight chooses its next token
         bool streaming = false;
-        bool held = false;  // until its guesses come
-        std::vector<Token> guesses;
+        bool held = false;  // until its draft tokens come
+        std::vector<Token> drafts;
 
         // Tokens that could go into a step now.
         int64_t pending() const;
@@ -88,17 +84,19 @@ private:
         Token input;
     };
 
+    int64_t tokens_worth_a_wait() const { return limits_.page_cells / 4; }
+    void release(Sequence& sequence);
     bool make_room();
     void admit();
     bool place(Sequence& sequence);
-    bool will_be_cached(const Sequence& sequence) const;
+    bool waits_for_prefix(const Sequence& sequence);
     void issue_single_tokens(Batch& batch);
-    void issue_guesses(Sequence& sequence, int64_t most, Batch& batch) const;
     void issue_prompts(Batch& batch, int64_t room);
-    void issue(Sequence& sequence, int64_t tokens, Batch& batch) const;
+    void issue(Sequence& sequence, int64_t tokens, int64_t drafts, Batch& batch);
 
     SchedulerLimits limits_;
     KvPool pool_;
+    StatePool states_;
     std::map<RequestId, Sequence> sequences_;
     std::deque<std::vector<Drawing>> in_flight_;  // for each step, its runs that want logits
     int64_t steps_ = 0;

@@ -1,7 +1,7 @@
 // What the server knows of a model's text: its tokenizer, its chat template and its limits.
 #pragma once
 
-#include "chat/chat.h"
+#include "server/boundaries.h"
 #include "text/sampler.h"
 #include "text/tokenizer.h"
 
@@ -16,6 +16,9 @@ public:
     std::string render(std::span<const ChatMessage> messages, const Json& variables) const;
     // Refuses a text that cannot fit the context without reading it. `field` is named in errors.
     std::vector<Token> encode(std::string_view text, bool add_start, const std::string& field) const;
+    std::vector<int64_t> boundaries(const RenderedChat& chat) const {
+        return find_boundaries(*template_, tokenizer_, chat);
+    }
     // Throws unless the prompt leaves room for an answer.
     void check_length(int64_t tokens, const std::string& field) const;
 

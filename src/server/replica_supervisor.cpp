@@ -33,10 +33,10 @@ std::vector<int> devices_at_fault(const std::exception& error, const Site& site)
 
 }  // namespace
 
-ReplicaSupervisor::ReplicaSupervisor(Deployment& deployment, RequestTable& ledger, Drafter* drafter)
-    : deployment_(deployment), ledger_(ledger), drafter_(drafter), status_(deployment.plan().dp) {
+ReplicaSupervisor::ReplicaSupervisor(Deployment& deployment, RequestTable& table, Drafter* drafter)
+    : deployment_(deployment), table_(table), drafter_(drafter), status_(deployment.plan().dp) {
     const int count = deployment.plan().dp;
-    ledger.expect_replicas(count);
+    table.expect_replicas(count);
     for (int index = 0; index < count; ++index) try_out(deployment.replica(index));
     for (int index = 0; index < count; ++index)
         take_on(index, deployment.replica(index), deployment.site(index));
@@ -66,7 +66,7 @@ void ReplicaSupervisor::take_on(int index, Replica& replica, const Site& site) {
         status.plan.dp = 1;
         for (const int device : site.devices) status.devices.push_back(deployment_.devices()[device]);
     }
-    ledger_.set_ready(index, replica, pool_cells(site.plan));
+    table_.set_ready(index, replica, pool_cells(site.plan));
 }
 
 void ReplicaSupervisor::keep(int index, std::unique_ptr<Replica> replica) {
@@ -83,7 +83,7 @@ void ReplicaSupervisor::keep(int index, std::unique_ptr<Replica> replica) {
             ReplicaStatus& status = status_[index];
             status = {"restarting", reason, status.restarts + 1, 0, status.plan, status.devices};
         }
-        ledger_.set_lost(index, reason);
+        table_.set_lost(index, reason);
         // The devices' memory must be free before the next worker asks for it.
         replica.reset();
     }
@@ -102,8 +102,8 @@ void ReplicaSupervisor::relay(int index, Replica& replica) {
         const std::string type = message->at("type");
         const Json& body = message->at("body");
         if (type == "tokens") {
-            std::vector<Request> drafts = ledger_.deliver(body.get<std::vector<Output>>());
-            if (!drafts.empty()) replica.tell("guesses", drafter_->guess(std::move(drafts)));
+            std::vector<Request> drafts = table_.deliver(body.get<std::vector<Output>>());
+            if (!drafts.empty()) replica.tell("drafts", drafter_->draft(std::move(drafts)));
             continue;
         }
         const std::scoped_lock lock(mutex_);
@@ -114,7 +114,7 @@ void ReplicaSupervisor::relay(int index, Replica& replica) {
     }
 }
 
-// Tries until it has a replica or the fleet stops.
+// Tries until it has a replica or the supervisor stops.
 std::unique_ptr<Replica> ReplicaSupervisor::restart(int index, Site& site) {
     std::map<int, int> device_failures;
     for (int failures = 0; stop_.count() == 0;) {
@@ -192,7 +192,7 @@ void ReplicaSupervisor::give_up(int index, const std::string& reason) {
         status.state = "down";
         status.reason = reason;
     }
-    ledger_.set_down(index, reason);
+    table_.set_down(index, reason);
 }
 
 }  // namespace inspan

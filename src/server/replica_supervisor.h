@@ -1,5 +1,5 @@
-// Keeps the replicas running: a thread for each passes its tokens to the ledger, restarts it when it is
-// lost, and plans again without a device that stays away.
+// Keeps the replicas running: a thread for each passes its tokens to the request table, restarts it when it
+// is lost, and plans again without a device that stays away.
 #pragma once
 
 #include <set>
@@ -31,7 +31,7 @@ class ReplicaSupervisor {
 public:
     // Takes over the replicas, and throws if one of them cannot compute. All three must outlive this.
     // `drafter` may be null.
-    ReplicaSupervisor(Deployment& deployment, RequestTable& ledger, Drafter* drafter);
+    ReplicaSupervisor(Deployment& deployment, RequestTable& table, Drafter* drafter);
     // Ends the workers. A restart that is under way is waited for, unless the process has been interrupted.
     ~ReplicaSupervisor();
 
@@ -47,7 +47,7 @@ private:
     void pause(double seconds);
 
     Deployment& deployment_;
-    RequestTable& ledger_;
+    RequestTable& table_;
     Drafter* drafter_;
     mutable std::mutex mutex_;
     std::vector<ReplicaStatus> status_;

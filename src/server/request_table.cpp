@@ -31,7 +31,7 @@ RequestId RequestTable::submit(std::vector<Request> requests, const std::shared_
     const RequestId first = last_id_ + 1;
     for (Request& request : requests) {
         request.id = ++last_id_;
-        request.guessing = guessing_;
+        request.drafting = drafting_;
         const int64_t prompt_tokens = std::ssize(request.prompt);
         dispatcher_.add(request.id, std::exchange(request.prompt, {}));
         entries_.emplace(last_id_, Entry{std::move(request), inbox, prompt_tokens});
@@ -116,11 +116,11 @@ std::vector<Request> RequestTable::deliver(std::vector<Output> outputs) {
         --entry.request.max_tokens;
         ++totals_.output_tokens;
         dispatcher_.advance(output.request, output.token);
-        if (output.guessed) ++totals_.guessed_tokens;
-        if (output.wanted_guesses > 0) {
+        if (output.drafted) ++totals_.accepted_drafts;
+        if (output.wanted_drafts > 0) {
             drafts.push_back(entry.request);
             drafts.back().prompt = dispatcher_.history(output.request);
-            drafts.back().max_tokens = output.wanted_guesses;
+            drafts.back().max_tokens = output.wanted_drafts;
         }
         if (output.finish != Finish::not_yet) remove(output.request, &Totals::completed);
         inbox->push(std::move(output));

@@ -27,7 +27,7 @@ struct Totals {
     int64_t prompt_tokens = 0;
     int64_t cached_tokens = 0;
     int64_t output_tokens = 0;
-    int64_t guessed_tokens = 0;
+    int64_t accepted_drafts = 0;
     std::array<int64_t, first_token_bounds_s.size() + 1> first_tokens{};
     double first_token_s = 0;
 };
@@ -36,8 +36,8 @@ struct Totals {
 class RequestTable {
 public:
     // `pieces` must outlive this.
-    RequestTable(int64_t max_requests, const Pieces& pieces, Guessing guessing)
-        : max_requests_(max_requests), pieces_(pieces), guessing_(guessing) {}
+    RequestTable(int64_t max_requests, const Pieces& pieces, Drafting drafting)
+        : max_requests_(max_requests), pieces_(pieces), drafting_(drafting) {}
 
     // Takes all or, by throwing an ApiError, none. They get consecutive ids, and the first is returned.
     RequestId submit(std::vector<Request> requests, const std::shared_ptr<Inbox>& inbox);
@@ -81,7 +81,7 @@ private:
 
     const int64_t max_requests_;
     const Pieces& pieces_;
-    const Guessing guessing_;
+    const Drafting drafting_;
     mutable std::mutex mutex_;
     Dispatcher dispatcher_{0};
     std::vector<Link> links_;

@@ -15,10 +15,10 @@ std::vector<Token> look_up(std::span<const Token> history, int64_t most) {
         longest = length;
         after = end;
     }
-    std::vector<Token> guesses(after > 0 ? std::min(most, longest) : 0);
-    // A copy near the end runs into the guesses themselves, as in a text that repeats.
-    for (int64_t i = 0; i < std::ssize(guesses); ++i) guesses[i] = history[after + i % (size - after)];
-    return guesses;
+    std::vector<Token> drafts(after > 0 ? std::min(most, longest) : 0);
+    // A copy near the end runs into the drafts themselves, as in a text that repeats.
+    for (int64_t i = 0; i < std::ssize(drafts); ++i) drafts[i] = history[after + i % (size - after)];
+    return drafts;
 }
 
 }  // namespace inspan

@@ -1,4 +1,4 @@
-// Guesses how a text goes on from how it went on before.
+// Drafts how a text goes on from how it went on before.
 #pragma once
 
 #include <span>

@@ -135,4 +135,12 @@ std::string read_bytes(const Path& path) {
     return bytes.str();
 }
 
+std::vector<std::string> names_in(const Path& folder) {
+    std::vector<std::string> names;
+    for (const auto& entry : std::filesystem::directory_iterator(folder))
+        names.push_back(entry.path().filename());
+    std::ranges::sort(names);
+    return names;
+}
+
 }  // namespace inspan::test

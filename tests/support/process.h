@@ -79,4 +79,7 @@ std::string error_of(const std::function<void()>& action);
 
 std::string read_bytes(const Path& path);
 
+// Sorted.
+std::vector<std::string> names_in(const Path& folder);
+
 }  // namespace inspan::test

@@ -97,15 +97,15 @@ ChatMessage read_message(const Json& json, const std::string& field) {
 class Reader {
 public:
     Reader(Api api, const Json& body, const Prompter& prompter)
-        : fields_(body, "the request"), prompter_(prompter), order_{api} {}
+        : fields_(body, "the request"), prompter_(prompter), completion_{api} {}
 
     CompletionRequest read() {
         refuse_unsupported();
-        order_.stream = flag(fields_, "stream");
-        order_.include_usage =
+        completion_.stream = flag(fields_, "stream");
+        completion_.include_usage =
             flag(object_of(fields_.value("stream_options"), "stream_options"), "include_usage");
-        order_.copies = integer("n", 1, 1, max_choices);
-        if (integer("best_of", order_.copies, 1, max_choices) != order_.copies)
+        completion_.copies = integer("n", 1, 1, max_choices);
+        if (integer("best_of", completion_.copies, 1, max_choices) != completion_.copies)
             throw unsupported("best_of", "a 'best_of' other than 'n'");
         read_sampling();
         read_bias();
@@ -115,9 +115,9 @@ public:
         // OpenAI's older endpoint stops after 16 tokens unless it is told otherwise.
         request_.max_tokens =
             integer(fields_.has("max_completion_tokens") ? "max_completion_tokens" : "max_tokens",
-                    order_.api == Api::text ? 16 : INT32_MAX, 1, INT32_MAX);
-        order_.api == Api::chat ? read_messages() : read_prompts();
-        return std::move(order_);
+                    completion_.api == Api::text ? 16 : INT32_MAX, 1, INT32_MAX);
+        completion_.api == Api::chat ? read_messages() : read_prompts();
+        return std::move(completion_);
     }
 
 private:
@@ -183,7 +183,7 @@ private:
 
     void read_logprobs() {
         int& count = request_.sampling.logprobs;
-        if (order_.api == Api::text) {
+        if (completion_.api == Api::text) {
             count = fields_.value("logprobs") == false
                         ? -1
                         : static_cast<int>(integer("logprobs", -1, 0, max_logprobs));
@@ -219,7 +219,7 @@ private:
             throw invalid("stop", fmt::format("text, or a list of at most {} texts", max_stops), stops);
         // Iterating over one text yields that text.
         for (const Json& stop : stops) {
-            if (std::ssize(order_.stops.emplace_back(text_of(stop, "stop"))) > max_stop_bytes)
+            if (std::ssize(completion_.stops.emplace_back(text_of(stop, "stop"))) > max_stop_bytes)
                 throw invalid("stop", fmt::format("at most {} bytes long", max_stop_bytes), stop);
         }
         if (!flag(fields_, "ignore_eos")) request_.stop_tokens = prompter_.stop_tokens();
@@ -238,17 +238,20 @@ private:
             messages[i] = read_message(list[i], fmt::format("messages[{}]", i));
         const Json& variables = fields_.value("chat_template_kwargs");
         object_of(variables, "chat_template_kwargs");
-        const std::string prompt = prompter_.render(messages, variables);
-        order_.reasoning = opens_reasoning(prompt) ? Reasoning::opened : Reasoning::possible;
-        if (order_.reasoning == Reasoning::opened && request_.sampling.format == Format::json)
+        std::string prompt = prompter_.render(messages, variables);
+        if (request_.sampling.format == Format::json) prompt += direct_answer_opening(prompt);
+        completion_.reasoning = opens_reasoning(prompt) ? Reasoning::opened : Reasoning::possible;
+        if (completion_.reasoning == Reasoning::opened && request_.sampling.format == Format::json)
             request_.sampling.format = Format::json_after_reasoning;
-        add_choices(prompter_.encode(prompt, false, "messages"), "");
+        const std::vector<Token> tokens = prompter_.encode(prompt, false, "messages");
+        request_.boundaries = prompter_.boundaries({messages, variables, prompt, tokens});
+        add_choices(tokens, "");
     }
 
     void read_prompts() {
         const Json& prompt = fields_.value("prompt");
         if (!prompt.is_array() || prompt.empty() || prompt[0].is_number()) return read_prompt(prompt);
-        if (std::ssize(prompt) * order_.copies > max_choices) {
+        if (std::ssize(prompt) * completion_.copies > max_choices) {
             throw ApiError(400, fmt::format("the prompts times 'n' must be at most {}", max_choices),
                            "invalid_value", "prompt");
         }
@@ -273,25 +276,25 @@ private:
     }
 
     void add_choices(const std::vector<Token>& prompt, const std::string& echo) {
-        for (int64_t copy = 0; copy < order_.copies; ++copy) {
-            Request& request = order_.requests.emplace_back(request_);
+        for (int64_t copy = 0; copy < completion_.copies; ++copy) {
+            Request& request = completion_.requests.emplace_back(request_);
             request.prompt = prompt;
             request.max_tokens = std::min(request.max_tokens, prompter_.context() - std::ssize(prompt));
             // Far apart, so that the second choice of one seed is not the first of the next.
             request.sampling.seed += static_cast<uint64_t>(copy) << 48;
-            order_.echoes.push_back(echo);
+            completion_.echoes.push_back(echo);
         }
     }
 
     Fields fields_;
     const Prompter& prompter_;
-    CompletionRequest order_;
+    CompletionRequest completion_;
     Request request_;  // what all choices share
 };
 
 }  // namespace
 
-CompletionRequest read_order(Api api, const Json& body, const Prompter& prompter) {
+CompletionRequest read_completion_request(Api api, const Json& body, const Prompter& prompter) {
     if (!body.is_object()) throw ApiError(400, "the body must be a JSON object");
     return Reader(api, body, prompter).read();
 }

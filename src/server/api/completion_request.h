@@ -18,9 +18,11 @@ struct CompletionRequest {
     Reasoning reasoning = Reasoning::ignored;
     bool stream = false;
     bool include_usage = false;
+
+    bool wants_logprobs() const { return requests[0].sampling.logprobs >= 0; }
 };
 
 // Throws an ApiError that names the field at fault.
-CompletionRequest read_order(Api api, const Json& body, const Prompter& prompter);
+CompletionRequest read_completion_request(Api api, const Json& body, const Prompter& prompter);
 
 }  // namespace inspan

@@ -3,8 +3,8 @@
 #include <openssl/crypto.h>
 
 #include "base/strings.h"
+#include "server/api/completion_response.h"
 #include "server/api/reports.h"
-#include "server/completion.h"
 
 namespace inspan {
 
@@ -30,24 +30,24 @@ HttpResponse json_response(const Json& json) {
 
 }  // namespace
 
-Routes::Routes(std::string model, std::string api_key, const Prompter& prompter, RequestTable& ledger)
-    : model_(std::move(model)), api_key_(std::move(api_key)), prompter_(prompter), ledger_(ledger) {}
+Endpoints::Endpoints(std::string model, std::string api_key, const Prompter& prompter, RequestTable& table)
+    : model_(std::move(model)), api_key_(std::move(api_key)), prompter_(prompter), table_(table) {}
 
-HttpHandlers Routes::handlers() {
-    return {std::bind_front(&Routes::screen, this), std::bind_front(&Routes::post, this)};
+HttpHandlers Endpoints::handlers() {
+    return {std::bind_front(&Endpoints::screen, this), std::bind_front(&Endpoints::post, this)};
 }
 
-void Routes::watch(const ReplicaSupervisor* fleet) {
+void Endpoints::watch(const ReplicaSupervisor* supervisor) {
     const std::scoped_lock lock(mutex_);
-    fleet_ = fleet;
+    supervisor_ = supervisor;
 }
 
-std::vector<ReplicaStatus> Routes::replicas() const {
+std::vector<ReplicaStatus> Endpoints::replicas() const {
     const std::scoped_lock lock(mutex_);
-    return fleet_ != nullptr ? fleet_->status() : std::vector<ReplicaStatus>();
+    return supervisor_ != nullptr ? supervisor_->status() : std::vector<ReplicaStatus>();
 }
 
-void Routes::authorise(const HttpRequest& request) const {
+void Endpoints::authorise(const HttpRequest& request) const {
     if (api_key_.empty()) return;
     const std::string_view header = request.authorization;
     const std::string_view key = lower(header.substr(0, 7)) == "bearer " ? trim(header.substr(7)) : "";
@@ -57,12 +57,12 @@ void Routes::authorise(const HttpRequest& request) const {
                        "invalid_api_key");
 }
 
-void Routes::require_service() const {
-    if (const std::string obstacle = ledger_.obstacle(); !obstacle.empty())
+void Endpoints::require_service() const {
+    if (const std::string obstacle = table_.obstacle(); !obstacle.empty())
         throw ApiError(503, obstacle, "unavailable");
 }
 
-std::optional<HttpResponse> Routes::get(const std::string& path) const {
+std::optional<HttpResponse> Endpoints::get(const std::string& path) const {
     if (path == "/") return HttpResponse{200, "text/html; charset=utf-8", server_page_text};
     if (path == "/page.js") return HttpResponse{200, "text/javascript; charset=utf-8", server_script_text};
     if (path == "/health") {
@@ -71,11 +71,10 @@ std::optional<HttpResponse> Routes::get(const std::string& path) const {
     }
     if (path == "/metrics")
         return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
-                            format_metrics(ledger_.totals(), replicas())};
+                            format_metrics(table_.totals(), replicas())};
     if (path == "/status") {
-        Json status = status_json(ledger_.totals(), replicas());
-        status.update(
-            {{"model", model_}, {"context", prompter_.context()}, {"obstacle", ledger_.obstacle()}});
+        Json status = status_json(table_.totals(), replicas());
+        status.update({{"model", model_}, {"context", prompter_.context()}, {"obstacle", table_.obstacle()}});
         return json_response(status);
     }
     if (!path.starts_with("/v1/models")) return std::nullopt;
@@ -90,7 +89,7 @@ std::optional<HttpResponse> Routes::get(const std::string& path) const {
                    "model");
 }
 
-std::optional<HttpResponse> Routes::screen(const HttpRequest& request) const {
+std::optional<HttpResponse> Endpoints::screen(const HttpRequest& request) const {
     const std::string path = tidy(request.path);
     if (path != "/" && path != "/page.js" && path != "/health") authorise(request);
     if (path == chat_path || path == text_path) {
@@ -110,12 +109,12 @@ std::optional<HttpResponse> Routes::screen(const HttpRequest& request) const {
     return response;
 }
 
-HttpResponse Routes::post(const HttpRequest& request, std::string_view body) const {
-    CompletionRequest order = read_order(tidy(request.path) == chat_path ? Api::chat : Api::text,
-                                         parse_json(body, "the request"), prompter_);
-    const bool streams = order.stream;
+HttpResponse Endpoints::post(const HttpRequest& request, std::string_view body) const {
+    CompletionRequest asked = read_completion_request(tidy(request.path) == chat_path ? Api::chat : Api::text,
+                                                      parse_json(body, "the request"), prompter_);
+    const bool streams = asked.stream;
     const auto completion =
-        std::make_shared<Completion>(std::move(order), ledger_, prompter_.pieces(), model_);
+        std::make_shared<CompletionResponse>(std::move(asked), table_, prompter_.pieces(), model_);
     if (!streams) return json_response(completion->collect(request.is_gone));
     return {.type = "text/event-stream",
             .stream = [completion, is_gone = request.is_gone](const HttpResponse::Write& write) {

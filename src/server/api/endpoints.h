@@ -7,14 +7,14 @@
 
 namespace inspan {
 
-class Routes {
+class Endpoints {
 public:
-    // An empty `api_key` lets everyone in. `prompter` and `ledger` must outlive this.
-    Routes(std::string model, std::string api_key, const Prompter& prompter, RequestTable& ledger);
+    // An empty `api_key` lets everyone in. `prompter` and `table` must outlive this.
+    Endpoints(std::string model, std::string api_key, const Prompter& prompter, RequestTable& table);
 
     HttpHandlers handlers();
-    // The fleet to report on, or null. Once this returns, the one before is no longer in use.
-    void watch(const ReplicaSupervisor* fleet);
+    // The supervisor to report on, or null. Once this returns, the one before is no longer in use.
+    void watch(const ReplicaSupervisor* supervisor);
 
 private:
     std::optional<HttpResponse> screen(const HttpRequest& request) const;
@@ -27,10 +27,10 @@ private:
     const std::string model_;
     const std::string api_key_;
     const Prompter& prompter_;
-    RequestTable& ledger_;
+    RequestTable& table_;
     const int64_t started_ = std::time(nullptr);
     mutable std::mutex mutex_;
-    const ReplicaSupervisor* fleet_ = nullptr;
+    const ReplicaSupervisor* supervisor_ = nullptr;
 };
 
 }  // namespace inspan

@@ -42,8 +42,7 @@ void add_requests(Exposition& out, const Totals& totals) {
           {"prompt_tokens_total", "Tokens of prompts, cached or not.", totals.prompt_tokens},
           {"cached_tokens_total", "Tokens of prompts that were found in the KV pool.", totals.cached_tokens},
           {"output_tokens_total", "Tokens generated.", totals.output_tokens},
-          {"guessed_tokens_total", "Tokens generated that speculation had guessed.",
-           totals.guessed_tokens}}) {
+          {"guessed_tokens_total", "Draft tokens that were accepted.", totals.accepted_drafts}}) {
         out.family(name, help);
         out.sample(value);
     }

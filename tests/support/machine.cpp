@@ -1,0 +1,153 @@
+#include "support/machine.h"
+
+#include "base/error.h"
+#include "base/mix.h"
+
+namespace inspan::test {
+namespace {
+
+// Item i is of the first i tokens.
+std::vector<uint64_t> hashes_of(std::span<const Token> tokens) {
+    std::vector<uint64_t> hashes(tokens.size() + 1);
+    for (size_t i = 0; i < tokens.size(); ++i) hashes[i + 1] = mix_bits(hashes[i] + tokens[i] + 1);
+    return hashes;
+}
+
+}  // namespace
+
+void require(bool condition, const char* what) {
+    if (!condition) throw failure("{}", what);
+}
+
+Token next_token(std::span<const Token> sequence) {
+    return static_cast<Token>(hashes_of(sequence).back() % 30);
+}
+
+Machine::Machine(const SchedulerLimits& given)
+    : limits(given),
+      scheduler(given),
+      cells(given.arenas * given.arena_cells, -1),
+      rings_(given.arenas * given.arena_slots, std::vector<uint64_t>(given.ring_cells)),
+      states_(rings_.size()) {}
+
+void Machine::copy(const CellCopy& copy) {
+    const int64_t page = limits.page_cells;
+    require(copy.from % page == 0 && copy.to % page == 0 && copy.cells % page == 0, "a copy cuts a page");
+    require(std::abs(copy.from - copy.to) >= copy.cells, "a copy overlaps itself");
+    require(std::min(copy.from, copy.to) / limits.arena_cells ==
+                (std::max(copy.from, copy.to) + copy.cells - 1) / limits.arena_cells,
+            "a copy leaves its arena");
+    std::copy_n(&cells.at(copy.from), copy.cells, &cells.at(copy.to));
+}
+
+// A backend may run the sequences of a step in any order, or at once.
+void Machine::check_slots(const Batch& batch) const {
+    for (size_t i = 0; limits.has_slots() && i < batch.runs.size(); ++i) {
+        const Run& run = batch.runs[i];
+        const auto is_near = [&](int32_t slot) {
+            return slot / limits.arena_slots == run.first_cell / limits.arena_cells;
+        };
+        require(limits.window == 0 || is_near(run.ring), "a ring is in another arena");
+        require(!limits.recurrent || (is_near(run.state_from) && is_near(run.state_to)),
+                "a state is in another arena");
+        for (size_t j = 0; j < i; ++j) {
+            const Run& earlier = batch.runs[j];
+            const bool same = earlier.request == run.request;
+            require(!same || batch.runs[j + 1].request == run.request, "a sequence's runs lie apart");
+            require(limits.window == 0 || same == (earlier.ring == run.ring),
+                    "rings and sequences do not pair up");
+            if (!limits.recurrent) continue;
+            require(earlier.state_to != run.state_to && earlier.state_from != run.state_to,
+                    "a run writes a slot that is in use");
+            require((earlier.state_to == run.state_from) == (same && j + 1 == i),
+                    "a run starts from the wrong run's slot");
+        }
+    }
+}
+
+// The pages say which tokens the sequence has, and its ring and state must agree with them. The step's keys
+// are all in the ring by now.
+void Machine::run_slots(const Run& run) {
+    const int64_t end = run.position + run.tokens;
+    const std::vector<uint64_t> hashes = hashes_of(std::span(cells).subspan(run.first_cell, end));
+    for (int64_t i = std::max<int64_t>(0, run.position - limits.window + 1); limits.window > 0 && i < end;
+         ++i)
+        require(rings_.at(run.ring)[i % limits.ring_cells] == hashes[i + 1], "a ring has the wrong key");
+    if (!limits.recurrent) return;
+    require(run.position == 0 || states_.at(run.state_from) == hashes[run.position],
+            "a slot has the wrong state");
+    states_.at(run.state_to) = hashes[end];
+}
+
+std::optional<Batch> Machine::issue() {
+    std::optional<Batch> batch = scheduler.next();
+    if (!batch) return batch;
+    require(std::ssize(batch->tokens) <= limits.batch_tokens && batch->outputs() <= limits.outputs,
+            "a step is too large");
+    check_slots(*batch);
+    for (const CellCopy& each : batch->copies) copy(each);
+    for (const auto [from, to] : batch->ring_copies) {
+        require(from != to && from / limits.arena_slots == to / limits.arena_slots,
+                "a ring's copy goes astray");
+        rings_.at(to) = rings_.at(from);
+    }
+    auto tokens = batch->tokens.begin();
+    for (const Run& run : batch->runs) {
+        std::copy_n(tokens, run.tokens, &cells.at(run.first_cell + run.position));
+        tokens += run.tokens;
+        if (limits.window == 0) continue;
+        const std::vector<uint64_t> hashes =
+            hashes_of(std::span(cells).subspan(run.first_cell, run.position + run.tokens));
+        for (int64_t i = run.position; i < run.position + run.tokens; ++i)
+            rings_.at(run.ring)[i % limits.ring_cells] = hashes[i + 1];
+    }
+    std::vector<Token>& sampled = in_flight.emplace_back();
+    for (const Run& run : batch->runs) {
+        if (limits.has_slots()) run_slots(run);
+        if (run.wants_logits)
+            sampled.push_back(
+                next_token(std::span(cells).subspan(run.first_cell, run.position + run.tokens)));
+    }
+    require(std::ssize(in_flight) <= limits.stages + 1, "too many steps are in flight");
+    check_pool();
+    return batch;
+}
+
+std::vector<Produced> Machine::complete() {
+    std::vector<Produced> news = scheduler.complete(in_flight.front());
+    in_flight.pop_front();
+    produced.insert(produced.end(), news.begin(), news.end());
+    return news;
+}
+
+void Machine::check_pool() const {
+    std::vector<char> owners(cells.size() / limits.page_cells);
+    int64_t held = 0;
+    for (const Extent& extent : scheduler.pool().extents()) {
+        require(extent.cells.units(limits.arena_cells) == Range{extent.arena, extent.arena + 1},
+                "an extent leaves its arena");
+        for (int64_t cell = extent.cells.begin; cell < extent.cells.end; cell += limits.page_cells)
+            require(++owners[cell / limits.page_cells] == 1, "two extents share a page");
+        require(std::ssize(extent.tokens) <= extent.cells.size() &&
+                    std::equal(extent.tokens.begin(), extent.tokens.end(), &cells[extent.cells.begin]),
+                "an extent does not hold what it says");
+        if (extent.held) held += extent.cells.size();
+    }
+    for (int64_t arena = 0; arena < limits.arenas; ++arena) held += scheduler.pool().spare_cells(arena);
+    require(held == std::ssize(cells), "cells were lost");
+    for (const Snapshot& snapshot : scheduler.states().snapshots()) {
+        const auto backs = [&](const Extent& extent) {
+            return extent.arena == snapshot.arena &&
+                   common_start(extent.tokens, snapshot.tokens) == std::ssize(snapshot.tokens);
+        };
+        require(std::ranges::any_of(scheduler.pool().extents(), backs), "a snapshot has outlived its pages");
+    }
+}
+
+int64_t Machine::run_to_end() {
+    int64_t tokens = 0;
+    for (; const std::optional<Batch> batch = issue(); complete()) tokens += std::ssize(batch->tokens);
+    return tokens;
+}
+
+}  // namespace inspan::test

@@ -1,0 +1,39 @@
+// A scheduler on a make-believe backend, which runs its steps as base/batch.h says and checks every read.
+#pragma once
+
+#include "sched/scheduler.h"
+
+namespace inspan::test {
+
+void require(bool condition, const char* what);
+
+// The make-believe model. It depends on every token of the sequence.
+Token next_token(std::span<const Token> sequence);
+
+class Machine {
+public:
+    explicit Machine(const SchedulerLimits& given);
+
+    std::optional<Batch> issue();
+    std::vector<Produced> complete();
+    // Returns the number of tokens computed.
+    int64_t run_to_end();
+
+    SchedulerLimits limits;
+    Scheduler scheduler;
+    std::vector<Token> cells;
+    std::deque<std::vector<Token>> in_flight;
+    std::vector<Produced> produced;  // so far
+
+private:
+    void copy(const CellCopy& copy);
+    void check_slots(const Batch& batch) const;
+    void run_slots(const Run& run);
+    void check_pool() const;
+
+    // Each ring cell and recurrent slot holds a hash of all the tokens that made it.
+    std::vector<std::vector<uint64_t>> rings_;
+    std::vector<uint64_t> states_;
+};
+
+}  // namespace inspan::test
