@@ -33,17 +33,21 @@ public:
         return index;
     }
 
+    std::vector<std::string> texts(const std::string& name) const {
+        const int64_t index = find(name, {GGUF_TYPE_STRING});
+        std::vector<std::string> all(index < 0 ? 0 : gguf_get_arr_n(gguf_.get(), index));
+        for (size_t i = 0; i < all.size(); ++i) all[i] = gguf_get_arr_str(gguf_.get(), index, i);
+        return all;
+    }
+
     std::vector<std::string> tokens(int64_t most) const {
-        const int64_t index = find("tokens", {GGUF_TYPE_STRING});
-        const size_t count = index < 0 ? 0 : gguf_get_arr_n(gguf_.get(), index);
+        std::vector<std::string> all = texts("tokens");
         // For a start or end token that the file does not name, libllama takes an id of up to 11.
-        if (count < 12) throw bad_input("{}: its tokenizer has only {} tokens", origin_, count);
-        if (std::cmp_greater(count, most))
-            throw bad_input("{}: its tokenizer has {} tokens, and its embedding table {}", origin_, count,
-                            most);
-        std::vector<std::string> texts(count);
-        for (size_t i = 0; i < count; ++i) texts[i] = gguf_get_arr_str(gguf_.get(), index, i);
-        return texts;
+        if (all.size() < 12) throw bad_input("{}: its tokenizer has only {} tokens", origin_, all.size());
+        if (std::ssize(all) > most)
+            throw bad_input("{}: its tokenizer has {} tokens, and its embedding table {}", origin_,
+                            all.size(), most);
+        return all;
     }
 
     std::span<const TokenKind> kinds(size_t count) const {
@@ -59,15 +63,22 @@ private:
 
 }  // namespace
 
+bool has_gguf_tokenizer(const Fields& metadata) {
+    const std::string kind = metadata.text("tokenizer.ggml.model", "none");
+    if (kind == "none" || kind == "no_vocab") return false;
+    if (kind == "gpt2" || kind == "llama" || kind == "gemma4") return true;
+    throw bad_input(
+        "{}: '{:.40}' tokenizers are not supported, only gpt2 (byte-level BPE), llama (SentencePiece) and "
+        "gemma4",
+        metadata.origin(), kind);
+}
+
+std::vector<std::string> read_gguf_merges(const ModelFile& model) {
+    return Arrays(model.path()).texts("merges");
+}
+
 void check_gguf_vocabulary(const ModelFile& model) {
     const std::string origin = model.path().string();
-    const std::string kind = model.metadata().text("tokenizer.ggml.model");
-    if (kind != "gpt2" && kind != "llama" && kind != "gemma4") {
-        throw bad_input(
-            "{}: '{:.40}' tokenizers are not supported, only gpt2 (byte-level BPE), llama "
-            "(SentencePiece) and gemma4",
-            origin, kind);
-    }
     const Arrays arrays(model.path());
     const std::vector<std::string> tokens = arrays.tokens(model.spec().config.vocabulary);
     check_tokens(tokens, origin);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/checkpoint.h"
+#include "formats/split_rules.h"
 
 namespace inspan {
 namespace {
@@ -25,7 +26,7 @@ std::vector<Fields> steps_of(const Fields& tokenizer, std::string_view part, std
     return steps;
 }
 
-// libllama cuts text by rules that it has built in, so the checkpoint's rule must be one of those.
+// GGUF only names the rule that cuts text, so the checkpoint's must be one that has a name.
 std::string splitter_of(const Fields& tokenizer) {
     std::string rule;
     for (const Fields& step : steps_of(tokenizer, "pre_tokenizer", "pretokenizers")) {
@@ -40,26 +41,16 @@ std::string splitter_of(const Fields& tokenizer) {
                 type == "Digits" && step.flag("individual_digits", false) ? "<digits>" : "<" + type + "?>";
         }
     }
-    const std::string contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-    const std::string opener = R"([^\r\n\p{L}\p{N}]?)";
-    const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-    const std::string words = contractions + "|" + opener + R"(\p{L}+|)";
-    const std::string rest = R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + spaces;
-    const bool whole_words = tokenizer.object("model").flag("ignore_merges", false);
     if (rule == "<gpt-2>") return "gpt-2";
     if (rule == "<digits><gpt-2>") return "smollm";
-    if (rule == words + R"(\p{N})" + rest) return "qwen2";
-    if (rule == words + R"(\p{N}{1,3})" + rest) return whole_words ? "llama-bpe" : "dbrx";
-    if (rule ==
-        contractions + "|" + opener + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces)
-        return "qwen35";
-    const std::string capital = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
-    const std::string small = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
-    if (rule.starts_with(opener + capital + "*" + small + "+|")) return "tekken";
-    if (rule ==
-        fmt::format(R"({0}{1}*{2}+{3}?|{0}{1}+{2}*{3}?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{4})",
-                    opener, capital, small, contractions, spaces))
-        return "gpt-4o";
+    const bool ignores_merges = tokenizer.object("model").flag("ignore_merges", false);
+    const SplitRule* nearest = nullptr;
+    for (const SplitRule& known : split_rules()) {
+        if (known.pattern != rule) continue;
+        if (known.ignores_merges == ignores_merges) return known.name;
+        nearest = &known;
+    }
+    if (nearest != nullptr) return nearest->name;
     if (rule.starts_with(
             R"(\p{N}{1,3}[一-龥぀-ゟ゠-ヿ]+[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|)"))
         return "deepseek-v3";
@@ -250,8 +241,10 @@ Vocabulary import_vocabulary(const Path& folder, int64_t size) {
     const Json settings_json = read_if_present(folder / "tokenizer_config.json");
     const Fields settings(settings_json, (folder / "tokenizer_config.json").string());
     vocabulary.special_ids = read_special_ids(folder, settings, ids, size);
-    vocabulary.add_bos = vocabulary.special_ids.contains("bos") &&
-                         settings.flag("add_bos_token", opens_with_special_token(tokenizer));
+    // Gemma is lost without its start token, though Gemma 4's files leave that to the chat template.
+    vocabulary.add_bos =
+        vocabulary.special_ids.contains("bos") &&
+        (vocabulary.model == "gemma4" || settings.flag("add_bos_token", opens_with_special_token(tokenizer)));
     vocabulary.chat_template = read_chat_template(folder, settings);
     return vocabulary;
 }

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "formats/ggml_log.h"
 #include "formats/gguf_vocabulary.h"
+#include "text/byte_pair_encoder.h"
 #include "text/reasoning_tags.h"
 
 namespace inspan {
@@ -56,11 +57,26 @@ std::vector<Token> on_stack_of(Bytes bytes, std::packaged_task<std::vector<Token
     return result.get();
 }
 
+std::shared_ptr<const BytePairEncoder> own_encoder_for(const ModelFile& model,
+                                                       const llama_vocab* vocabulary) {
+    const auto rule =
+        std::ranges::find(split_rules(), model.metadata().text("tokenizer.ggml.pre", ""), &SplitRule::name);
+    if (rule == split_rules().end() || !rule->libllama_differs) return nullptr;
+    constexpr int special_kinds =
+        LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
+    std::vector<std::string_view> spellings;
+    std::vector<Token> special;
+    for (Token token = 0; token < llama_vocab_n_tokens(vocabulary); ++token) {
+        spellings.emplace_back(llama_vocab_get_text(vocabulary, token));
+        if ((llama_vocab_get_attr(vocabulary, token) & special_kinds) != 0) special.push_back(token);
+    }
+    return std::make_shared<const BytePairEncoder>(*rule, spellings, special, read_gguf_merges(model));
+}
+
 }  // namespace
 
 Tokenizer::Tokenizer(const ModelFile& model) : model_(nullptr, llama_model_free) {
-    const std::string kind = model.metadata().text("tokenizer.ggml.model", "none");
-    if (kind == "none" || kind == "no_vocab") return;
+    if (!has_gguf_tokenizer(model.metadata())) return;
     check_gguf_vocabulary(model);
     llama_log_set(record_ggml_log, nullptr);
     // An empty list of devices keeps libllama from starting the GPU drivers in this process.
@@ -73,6 +89,8 @@ Tokenizer::Tokenizer(const ModelFile& model) : model_(nullptr, llama_model_free)
     if (!model_)
         throw bad_input("{}: cannot load its tokenizer: {}", model.path().string(), take_ggml_error());
     vocabulary_ = llama_model_get_vocab(model_.get());
+    const std::string kind = model.metadata().text("tokenizer.ggml.model");
+    if (kind == "gpt2") own_encoder_ = own_encoder_for(model, vocabulary_);
     // For BPE, libllama's default is whatever token 11 is.
     names_start_ = kind == "llama" || model.metadata().has("tokenizer.ggml.bos_token_id");
     const std::vector<Token> stops = stop_tokens();
@@ -88,6 +106,13 @@ bool Tokenizer::ends_answer(Token token) const {
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_start) const {
     if (vocabulary_ == nullptr) throw bad_input("this model has no tokenizer, so it takes only --prompt-ids");
+    if (own_encoder_) {
+        std::vector<Token> tokens;
+        if (add_start && names_start_ && llama_vocab_get_add_bos(vocabulary_))
+            tokens.push_back(llama_vocab_bos(vocabulary_));
+        own_encoder_->encode(text, tokens);
+        return tokens;
+    }
     const Bytes word = longest_word(text);
     if (word > max_word_bytes) {
         throw bad_input("the text has a word of {}, beyond the tokenizer's limit of {}", format_bytes(word),

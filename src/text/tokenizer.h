@@ -1,4 +1,4 @@
-// Text to tokens and back, by libllama's tokenizer.
+// Text to tokens and back, by libllama's tokenizer wherever that is exact.
 #pragma once
 
 #include <memory>
@@ -14,6 +14,8 @@ struct llama_model;
 struct llama_vocab;
 
 namespace inspan {
+
+class BytePairEncoder;
 
 class Tokenizer {
 public:
@@ -39,6 +41,7 @@ private:
 
     std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
     const llama_vocab* vocabulary_ = nullptr;
+    std::shared_ptr<const BytePairEncoder> own_encoder_;
     bool names_start_ = false;
     Token html_tag_ = -1;  // Gemma 3's </s>, which libllama takes by its spelling for an end token
 };
