@@ -81,7 +81,7 @@ TEST(Import, ExpertCheckpointsAreRefusedWhenTheirPartsDisagree) {
         {{{"n_group", 3}}, "cannot be chosen within 2 of 3 equal groups"},
         {{{"scoring_func", "tanh"}}, "routing by"},
         {{{"moe_layer_freq", 2}}, "dense layers between"},
-        {{{"quantization_config", nullptr}}, "is FP8, which can be imported only"},
+        {{{"quantization_config", nullptr}}, "does not fit"},
         {{{"quantization_config", {{"weight_block_size", {8, 8}}}}}, "weight_scale_inv is"},
         {{{"quantization_config", {{"weight_block_size", {0, 8}}}}}, "two positive whole numbers"}};
     for (const auto& [changes, words] : cases) {

@@ -34,7 +34,8 @@ void convert(const Path& folder, const std::string& name, const std::optional<Qu
     const Json json = read_config_json(folder / "config.json");
     const Fields config(json, (folder / "config.json").string());
     ModelSpec spec = describe(config_from_json(config, name));
-    const CheckpointTensors checkpoint(folder, config, spec);
+    const CheckpointFiles files(folder, config);
+    const CheckpointTensors checkpoint(files, config, spec);
     for (TensorSpec& tensor : spec.tensors) tensor.type = checkpoint.nearest_type(tensor);
     if (quant) assign_types(spec, *quant);
     const Vocabulary vocabulary = import_vocabulary(folder, spec.config.vocabulary);
@@ -42,6 +43,7 @@ void convert(const Path& folder, const std::string& name, const std::optional<Qu
          target.parent_path().string());
     write_gguf(target, spec, vocabulary, [&](TensorId id, Range rows, std::byte* encoded) {
         const TensorSpec& tensor = spec.tensors[id];
+        if (checkpoint.copy_codes(tensor, rows, encoded)) return;
         const std::vector<float> values = checkpoint.read(tensor, rows);
         if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
             throw bad_input("{}: the tensor {} holds NaN or infinity", folder.string(),
@@ -57,16 +59,22 @@ Json read_config_json(const Path& path) {
     return parse_json(unpasted(read_text(File::open(path).path(), most_config_bytes)), path.string());
 }
 
+void check_checkpoint(const Fields& config, const CheckpointFiles& files) {
+    const CheckpointTensors checked(files, config, describe(config_from_json(config, files.origin())));
+}
+
+void check_import_quant(const Quant& quant) {
+    if (!ggml_quantize_requires_imatrix(quant.type)) return;
+    throw bad_input("{} needs an importance matrix, which inspan does not make; use a published GGUF file",
+                    quant.name);
+}
+
 Path import_checkpoint(const Path& folder, const std::string& name, const std::optional<Quant>& quant) {
     if (!std::filesystem::exists(folder / "config.json")) {
         throw bad_input("{} has no config.json, so it is not a checkpoint; for GGUF, name the file itself",
                         folder.string());
     }
-    if (quant && ggml_quantize_requires_imatrix(quant->type)) {
-        throw bad_input(
-            "{} needs an importance matrix, which inspan does not make; use a published GGUF file",
-            quant->name);
-    }
+    if (quant) check_import_quant(*quant);
     Path target =
         cache_folder("imported") / fmt::format("{:.80}-{}-{}.gguf", name_key(name),
                                                quant ? quant->name : "original", fingerprint(folder));

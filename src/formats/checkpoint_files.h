@@ -21,6 +21,8 @@ public:
         : CheckpointFiles(Safetensors(folder), config) {}
     CheckpointFiles(Safetensors files, const Fields& config);
 
+    const std::string& origin() const { return files_.origin(); }
+
     // By names such as "model.layers.0.mlp.up_proj.weight". Any "language_model." is removed, scales and zero
     // points are folded in, and the tensors for vision, audio and multi-token prediction are left out.
     const std::map<std::string, Tensor>& tensors() const { return tensors_; }

@@ -7,21 +7,6 @@
 namespace inspan {
 namespace {
 
-std::string scales_name(const std::string& weights) {
-    return weights + "_scale_inv";
-}
-
-std::array<int64_t, 2> read_fp8_block(const Fields& config) {
-    const Json sizes = config.object("quantization_config").list("weight_block_size");
-    if (sizes.empty()) return {};
-    const auto is_size = [](const Json& size) {
-        return size.is_number_unsigned() && size > 0 && size <= 1 << 20;
-    };
-    if (sizes.size() != 2 || !std::ranges::all_of(sizes, is_size))
-        throw bad_input("{}: 'weight_block_size' must be two positive whole numbers", config.origin());
-    return {sizes[0], sizes[1]};
-}
-
 // Some checkpoints also save a tied head, the rotation table that the config implies, or layers after the
 // last that draft further tokens.
 bool is_needless(const std::string& name, const Fields& config, int64_t layers) {
@@ -37,27 +22,26 @@ bool is_expansion(const TensorSpec& tensor) {
 
 }  // namespace
 
-CheckpointTensors::CheckpointTensors(const Path& folder, const Fields& config, const ModelSpec& spec)
-    : files_(folder),
+CheckpointTensors::CheckpointTensors(const CheckpointFiles& files, const Fields& config,
+                                     const ModelSpec& spec)
+    : files_(files),
       config_(spec.config),
       pairs_halves_(config_.architecture->rope_pairs == RopePairs::adjacent &&
-                    !(config_.is_latent() && config.flag("rope_interleave", true))),
-      fp8_block_(read_fp8_block(config)) {
+                    !(config_.is_latent() && config.flag("rope_interleave", true))) {
     std::set<std::string> used;
     for (const TensorSpec& tensor : spec.tensors) {
         for (int64_t expert = 0; expert < tensor.matrices(); ++expert) {
             const Source source = source_of(tensor, expert);
-            check(source, folder.string());
+            check(source, files.origin());
             used.insert(source.name);
-            if (files_.entries().at(source.name).is_fp8()) used.insert(scales_name(source.name));
         }
     }
-    for (const auto& [name, entry] : files_.entries()) {
+    for (const auto& [name, entry] : files_.tensors()) {
         if (used.contains(name) || is_needless(name, config, config_.layers)) continue;
         throw bad_input(
             "{} has the tensor {}, which config.json does not account for; ignoring it would give "
             "wrong results",
-            folder.string(), name);
+            files.origin(), name);
     }
 }
 
@@ -71,14 +55,14 @@ CheckpointTensors::Source CheckpointTensors::source_of(const TensorSpec& tensor,
     if (tensor.experts == 0 && tensor.role != Role::router) return {tensor.checkpoint_name, shape};
 
     const std::string mixtral = fmt::format("model.layers.{}.block_sparse_moe.", tensor.layer);
-    if (files_.entries().contains(mixtral + "gate.weight")) {
+    if (files_.tensors().contains(mixtral + "gate.weight")) {
         if (tensor.role == Role::router) return {mixtral + "gate.weight", shape};
         const int number = tensor.role == Role::gate ? 1 : tensor.role == Role::down ? 2 : 3;
         return {fmt::format("{}experts.{}.w{}.weight", mixtral, expert, number), shape};
     }
     // transformers 5 can also save a layer's experts as it holds them: stacked, with gate and up joined.
     const std::string stacked = fmt::format("model.layers.{}.mlp.experts.", tensor.layer);
-    if (tensor.experts > 0 && files_.entries().contains(stacked + "gate_up_proj")) {
+    if (tensor.experts > 0 && files_.tensors().contains(stacked + "gate_up_proj")) {
         if (tensor.role == Role::down)
             return {
                 stacked + "down_proj", {tensor.experts, tensor.rows, tensor.columns}, expert * tensor.rows};
@@ -90,67 +74,61 @@ CheckpointTensors::Source CheckpointTensors::source_of(const TensorSpec& tensor,
 }
 
 void CheckpointTensors::check(const Source& source, const std::string& origin) const {
-    const auto found = files_.entries().find(source.name);
-    if (found == files_.entries().end()) throw bad_input("{}: the tensor {} is missing", origin, source.name);
+    const auto found = files_.tensors().find(source.name);
+    if (found == files_.tensors().end()) throw bad_input("{}: the tensor {} is missing", origin, source.name);
     if (found->second.shape != source.shape) {
         throw bad_input("{}: the tensor {} is {}, but config.json calls for {}", origin, source.name,
                         fmt::join(found->second.shape, "×"), fmt::join(source.shape, "×"));
     }
-    if (!found->second.is_fp8()) return;
-    if (fp8_block_[0] == 0 || source.shape.size() != 2) {
-        throw bad_input(
-            "{}: the tensor {} is FP8, which can be imported only as a matrix with a scale for each "
-            "'weight_block_size' of config.json; use the BF16 checkpoint, or a GGUF file",
-            origin, source.name);
-    }
-    check({scales_name(source.name),
-           {divide_up(source.shape[0], fp8_block_[0]), divide_up(source.shape[1], fp8_block_[1])}},
-          origin);
 }
 
 ggml_type CheckpointTensors::nearest_type(const TensorSpec& tensor) const {
     if (tensor.is_vector() || tensor.role == Role::router) return GGML_TYPE_F32;
-    const Safetensors::Entry& entry = files_.entries().at(name_of(tensor, 0));
-    if (!entry.is_fp8()) return entry.type;
-    return tensor.columns % ggml_blck_size(GGML_TYPE_Q8_0) == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+    const CheckpointFiles::Tensor& stored = files_.tensors().at(name_of(tensor, 0));
+    return stored.has_codes && (stored.scale != 1 || is_expansion(tensor)) ? GGML_TYPE_F16 : stored.type;
 }
 
 void CheckpointTensors::read_rows(const Source& source, int64_t first, std::span<float> values) const {
-    const Safetensors::Entry& entry = files_.entries().at(source.name);
-    const int64_t columns = source.shape.back();
-    files_.read(entry, (source.first_row + first) * columns, values);
-    if (!entry.is_fp8()) return;
-    const auto [block_rows, block_columns] = fp8_block_;
-    std::vector<float> scales(divide_up(columns, block_columns));
-    for (int64_t row = first; !values.empty(); ++row, values = values.subspan(columns)) {
-        if (row == first || row % block_rows == 0)
-            files_.read(files_.entries().at(scales_name(source.name)), row / block_rows * std::ssize(scales),
-                        scales);
-        for (int64_t block = 0; block < std::ssize(scales); ++block) {
-            for (int64_t i = block * block_columns; i < std::min(columns, (block + 1) * block_columns); ++i)
-                values[i] *= scales[block];
-        }
+    files_.read(source.name, (source.first_row + first) * source.shape.back(), values);
+    const float scale = files_.tensors().at(source.name).scale;
+    for (float& value : values) value *= scale;
+}
+
+bool CheckpointTensors::copy_codes(const TensorSpec& tensor, Range rows, std::byte* blocks) const {
+    const Source source = source_of(tensor, rows.begin / tensor.rows);
+    const CheckpointFiles::Tensor& stored = files_.tensors().at(source.name);
+    if (!stored.has_codes || stored.type != tensor.type || stored.scale != 1 || is_expansion(tensor))
+        return false;
+    for (int64_t i = 0; i < rows.size(); ++i) {
+        const int64_t row = (rows.begin + i) % tensor.rows;
+        files_.read_blocks(
+            source.name,
+            source.first_row + (tensor.rotated && pairs_halves_ ? stored_output(tensor, row) : row), 1,
+            blocks + i * tensor.row_bytes());
     }
+    return true;
 }
 
 // The rotated values end each head. The checkpoint has the first of every pair, and then the second.
-void CheckpointTensors::read_halves(const TensorSpec& tensor, const Source& source, Range rows,
-                                    std::span<float> values) const {
+int64_t CheckpointTensors::stored_output(const TensorSpec& tensor, int64_t index) const {
     const int64_t outputs = tensor.is_vector() ? tensor.columns : tensor.rows;
     const int64_t head = tensor.row_axis == Axis::query_head ? outputs / config_.heads : config_.head_size;
     const int64_t rotated = config_.rotated_size();
-    const auto stored_index = [&](int64_t index) {
-        const int64_t within = index % head - (head - rotated);
-        return within < 0 ? index : index - within + within / 2 + within % 2 * rotated / 2;
-    };
+    const int64_t within = index % head - (head - rotated);
+    return within < 0 ? index : index - within + within / 2 + within % 2 * rotated / 2;
+}
+
+void CheckpointTensors::read_halves(const TensorSpec& tensor, const Source& source, Range rows,
+                                    std::span<float> values) const {
     if (tensor.is_vector()) {
-        std::vector<float> stored(outputs);
+        std::vector<float> stored(tensor.columns);
         read_rows(source, 0, stored);
-        for (int64_t i = 0; i < outputs; ++i) values[i] = stored[stored_index(i)];
+        for (int64_t i = 0; i < tensor.columns; ++i) values[i] = stored[stored_output(tensor, i)];
         return;
     }
     for (int64_t i = 0; i < rows.size(); ++i)
-        read_rows(source, stored_index(rows.begin + i), values.subspan(i * tensor.columns, tensor.columns));
+        read_rows(source, stored_output(tensor, rows.begin + i),
+                  values.subspan(i * tensor.columns, tensor.columns));
 }
 
 // For each head, the checkpoint has the rows that give its keys and then those that give its values.

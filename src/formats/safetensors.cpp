@@ -98,6 +98,8 @@ Safetensors::Safetensors(const Path& folder) : origin_(folder.string()) {
 void Safetensors::add(Part part) {
     const Part& file = parts_.emplace_back(std::move(part));
     uint64_t header_size = 0;
+    if (file.size < Bytes{sizeof header_size})
+        throw bad_input("{} is truncated inside its header", file.origin);
     file.read(0, std::as_writable_bytes(std::span(&header_size, 1)));
     if (header_size > 100 * mebibyte) {
         throw bad_input("{} is not a safetensors file; if it came from git, run `git lfs pull`", file.origin);

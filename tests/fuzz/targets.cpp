@@ -167,7 +167,8 @@ void read_checkpoint(std::string_view input) {
     const Json json = read_config_json(folder / "config.json");
     const Fields config(json, "config.json");
     const ModelSpec spec = describe(config_from_json(config, "fuzzed"));
-    const CheckpointTensors checkpoint(folder, config, spec);
+    const CheckpointFiles files(folder, config);
+    const CheckpointTensors checkpoint(files, config, spec);
     for (const TensorSpec& tensor : spec.tensors) {
         const int64_t end = tensor.matrices() * tensor.rows;
         checkpoint.nearest_type(tensor);
@@ -400,17 +401,18 @@ void read_request(std::string_view input) {
         ModelFile(write_with(scratch() / "model.gguf", import_vocabulary(reference / "qwen2", 330), 330)),
         "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}", 256);
     const Json body = parse_json(input, "the request");
-    const CompletionRequest order =
-        read_order(body.contains("messages") ? Api::chat : Api::text, body, prompter);
-    require(!order.requests.empty() && order.requests.size() <= 128, "there are from 1 to 128 choices");
-    for (const Request& request : order.requests) {
+    const CompletionRequest completion =
+        read_completion_request(body.contains("messages") ? Api::chat : Api::text, body, prompter);
+    require(!completion.requests.empty() && completion.requests.size() <= 128,
+            "there are from 1 to 128 choices");
+    for (const Request& request : completion.requests) {
         require(request.max_tokens > 0 && !request.prompt.empty() &&
                     std::ssize(request.prompt) + request.max_tokens <= prompter.context(),
                 "a request fits the context");
         require(std::ranges::min(request.prompt) >= 0 && std::ranges::max(request.prompt) < 330,
                 "every token has an embedding");
     }
-    AnswerText(order.reasoning, order.stops).add(input, true);
+    AnswerText(completion.reasoning, completion.stops).add(input, true);
 }
 
 // nlohmann's parser is the judge, though it also bounds numbers, and takes any depth and any spaces.
