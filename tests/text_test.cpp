@@ -63,6 +63,41 @@ TEST(AnswerText, SeparatesReasoningAndCutsAtStopStrings) {
     EXPECT_EQ(read_answer(Reasoning::ignored, {"abcd", "bc"}, {"abcd"}), Texts("", "a"));
 }
 
+TEST(AnswerText, KnowsTheReasoningOfMistralGemmaAndGptOss) {
+    const auto read = [](const std::string& text, const std::vector<std::string>& stops = {}) {
+        return read_answer(Reasoning::possible, stops, {text});
+    };
+    EXPECT_EQ(read("[THINK]a </think>[/THINK]b"), Texts("a </think>", "b"));
+    EXPECT_EQ(read("[THIS] a"), Texts("", "[THIS] a"));
+    EXPECT_EQ(read("<|channel>thought\na\n<channel|>b"), Texts("a", "b"));
+    EXPECT_EQ(read("<|channel>thought\n<channel|>b"), Texts("", "b"));
+    const std::string analysis = "<|channel|>analysis<|message|>a.<|end|><|start|>assistant";
+    EXPECT_EQ(read(analysis + "<|channel|>final<|message|>b. c", {"."}), Texts("a.", "b"));
+    EXPECT_EQ(read(analysis + analysis + "<|channel|>final <|constrain|>json<|message|>{}"),
+              Texts("a.a.", "{}"));
+    EXPECT_EQ(
+        read("<|channel|>commentary<|message|>b <|end|><|start|>assistant" + analysis + "<|channel|>fin"),
+        Texts("a.", "b "));
+    EXPECT_EQ(read("<|channel|>commentary to=f<|message|>{}"), Texts("{}", ""));
+    EXPECT_EQ(direct_answer_opening("<|end|><|start|>assistant"), "<|channel|>final<|message|>");
+    EXPECT_EQ(direct_answer_opening("<|im_start|>assistant\n"), "");
+}
+
+TEST(AnswerText, MessagesAreTheSameHoweverTheirBytesAreDivided) {
+    const std::vector<std::string> words{"<|end|>", "<|message|>", "analysis", "<|", " ", "b"};
+    for (uint64_t seed = 0; seed < 2000; ++seed) {
+        const std::vector<Token> draws = random_tokens(14, std::ssize(words), seed);
+        const std::vector<std::string> stops{"b" + words[draws[0]], words[draws[1]] + words[draws[2]]};
+        std::string text = "<|channel|>";
+        for (const Token word : std::span(draws).subspan(3)) text += words[word];
+        std::vector<std::string> bytes;
+        for (const char byte : text) bytes.emplace_back(1, byte);
+        const Texts whole = read_answer(Reasoning::possible, stops, {text});
+        ASSERT_EQ(read_answer(Reasoning::possible, stops, bytes), whole) << text;
+        ASSERT_THAT(whole.first + "/" + whole.second, Not(HasSubstr("<|end|>")));
+    }
+}
+
 TEST(AnswerText, IsTheSameHoweverItsBytesAreDivided) {
     const std::vector<std::string> words{"<think>", "</think>", "<", "</th", "\n",
                                          " ",       "a",        "b", "€",    "\xE2"};
@@ -86,18 +121,21 @@ TEST(ChatTemplate, RendersWhatTransformersDoes) {
     const Json cases = read_json(other != nullptr ? other : REFERENCE_FOLDER "/templates.json");
     ASSERT_FALSE(cases.empty());
     for (const Json& each : cases) {
-        std::vector<ChatMessage> messages;
-        for (const Json& message : each["messages"]) {
-            messages.push_back({message["role"], message["content"]});
-            if (message.contains("reasoning_content"))
-                messages.back().extras.emplace_back("reasoning_content", message["reasoning_content"]);
+        for (const Json& chat : each["chats"]) {
+            std::vector<ChatMessage> messages;
+            for (const Json& message : chat["messages"]) {
+                messages.push_back({message["role"], message["content"]});
+                if (message.contains("reasoning_content"))
+                    messages.back().extras.emplace_back("reasoning_content", message["reasoning_content"]);
+            }
+            std::string rendered;
+            const std::string error = error_of([&] {
+                rendered = ChatTemplate(each["template"].get<std::string>(), "<s>", "</s>")
+                               .render(messages, chat["variables"]);
+            });
+            EXPECT_EQ(error.empty() ? Json(rendered) : Json(), chat["expected"])
+                << each["name"] << ": " << error;
         }
-        std::string rendered;
-        const std::string error = error_of([&] {
-            rendered = ChatTemplate(each["template"].get<std::string>(), "<s>", "</s>")
-                           .render(messages, each.value("variables", Json()));
-        });
-        EXPECT_EQ(error.empty() ? Json(rendered) : Json(), each["expected"]) << each["name"] << ": " << error;
     }
 }
 

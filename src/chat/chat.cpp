@@ -40,7 +40,11 @@ std::string ChatTemplate::render(std::span<const ChatMessage> messages, const Js
         jinja::List turns;
         for (const auto& [role, content, extras] : messages) {
             jinja::Dict fields{{"role", role}, {"content", content}};
-            fields.insert(fields.end(), extras.begin(), extras.end());
+            for (const auto& [name, text] : extras) {
+                fields.emplace_back(name, text);
+                // As transformers does, for the templates that read it under this name.
+                if (name == "reasoning_content") fields.emplace(fields.begin(), "thinking", text);
+            }
             turns.emplace_back(std::move(fields));
         }
         // Later entries replace earlier ones.

@@ -43,6 +43,17 @@ CONVERSATIONS = [
         {"role": "assistant", "content": "<think>\nhm\n</think>\n\né é"},
         {"role": "user", "content": "Again"},
     ],
+    [
+        {"role": "user", "content": "2 + 2?"},
+        {"role": "assistant", "content": "4", "reasoning_content": "\nAdd them.\n"},
+        {"role": "user", "content": "Sure?"},
+    ],
+]
+# Each family has its own word for it.
+THINKING = [
+    {},
+    dict(enable_thinking=True, thinking=True, reasoning_effort="low", preserve_thinking=True),
+    dict(enable_thinking=False, thinking=False),
 ]
 
 
@@ -211,22 +222,25 @@ def record_experts():
     )
 
 
+def rendered(source, messages, variables):
+    fixed = dict(chat_template=source, add_generation_prompt=True, bos_token="<s>", eos_token="</s>")
+    try:
+        return render_jinja_template([messages], **fixed, **variables)[0][0]
+    except Exception:  # The test then expects a refusal.
+        return None
+
+
 def record_templates(folder, target):
     cases = []
     for path in sorted(folder.glob("*.jinja")):
         source = path.read_bytes().decode()
-        for messages in CONVERSATIONS:
-            try:
-                expected = render_jinja_template(
-                    [messages],
-                    chat_template=source,
-                    add_generation_prompt=True,
-                    bos_token="<s>",
-                    eos_token="</s>",
-                )[0][0]
-            except Exception:  # The test then expects a refusal.
-                expected = None
-            cases.append({"name": path.name, "template": source, "messages": messages, "expected": expected})
+        settings = THINKING if "thinking" in source or "reasoning_effort" in source else [{}]
+        chats = [
+            dict(messages=messages, variables=variables, expected=rendered(source, messages, variables))
+            for messages in CONVERSATIONS
+            for variables in settings
+        ]
+        cases.append({"name": path.name, "template": source, "chats": chats})
     target.write_text("[\n" + ",\n".join(json.dumps(case) for case in cases) + "\n]\n")
 
 
