@@ -121,14 +121,15 @@ struct StoredValues {
     const Half* data;
     int64_t columns;
     int64_t head_size = columns;
+    int64_t rows = chunk;
 
     HWY_INLINE Floats at(int64_t row, int64_t column, int vector) const {
         return load_widened<Half>(data + row * columns + column + vector * lanes);
     }
-    // As much of the chunk after next as one strip uses of this one.
+    // As much of the chunk after next as one strip uses of this one, in the order of the addresses.
     HWY_INLINE void prefetch(int64_t row, int64_t column) const {
         UNROLLED for (int i = 0; i < strip; i += 32)
-            prefetch_to_second_level(data + 2 * chunk * head_size + row * columns + column + i);
+            prefetch_to_second_level(data + 2 * chunk * head_size + column * rows + row * strip + i);
     }
 };
 
@@ -303,9 +304,9 @@ void attend_rows(const HeadCache& cache, const Queries& queries, Range rows) {
         const int64_t cell = cell_of(cache, first);
         // A strip must not reach beyond the cache's last tile.
         if (direct && round_up(count, strip) <= round_up(count, key_tile)) {
-            block.absorb(StoredKeys{{reinterpret_cast<const Half*>(cache.keys) + cell * size, chunk, size}},
-                         StoredValues{reinterpret_cast<const Half*>(cache.values) + cell * size, size},
-                         first);
+            block.absorb(
+                StoredKeys{{reinterpret_cast<const Half*>(cache.keys) + cell * size, chunk, size, size}},
+                StoredValues{reinterpret_cast<const Half*>(cache.values) + cell * size, size}, first);
             continue;
         }
         widen_keys(cache, cell, count, keys);
