@@ -83,9 +83,9 @@ TEST_P(ProductKernels, MultiplyEveryQuantisedTypeExactly) {
         if (!ggml_is_quantized(type) || ggml_get_type_traits(type)->to_float == nullptr) continue;
         std::vector<float> weights(rows * columns);
         const std::vector<uint8_t> stored = random_blocks(type, weights);
-        for (const int64_t tokens : {1, 3}) {
+        for (const int64_t tokens : {1, 7}) {
             std::vector<float> input(tokens * columns, 127);
-            for (int64_t i = 0; i < std::min<int64_t>(tokens, 2) * columns; ++i)
+            for (int64_t i = 0; i < std::max<int64_t>(tokens - 1, 1) * columns; ++i)
                 if (i % 32 != 0) input[i] = static_cast<float>(random() % 255) - 127;
             ggml_tensor* plain = ggml_mul_mat(context(), tensor(GGML_TYPE_F32, weights, columns, rows),
                                               tensor(GGML_TYPE_F32, input, columns, tokens));

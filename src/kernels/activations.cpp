@@ -16,13 +16,32 @@ void fill(FloatBlock& block, const float* values, int64_t count) {
     }
 }
 
+// Of the first two of every four bytes, and of the others.
+struct PairSums {
+    int32_t low;
+    int32_t high;
+
+    explicit PairSums(Ints by_lane) {
+        const Ints shifts = hn::Dup128VecFromValues(i32, 1, 1, 1 << 16, 1 << 16);
+        const int32_t both = hn::ReduceSum(i32, hn::Mul(by_lane, shifts));
+        low = static_cast<int16_t>(both);
+        high = (both - low) >> 16;
+    }
+
+    int32_t times(int32_t factor) const {
+        return has_quad_dot ? factor * (low + high) : factor * high << 16 | (factor * low & 0xFFFF);
+    }
+};
+
 void fill(ByteBlock32& block, const float* values, int64_t /*count*/) {
-    block.step = largest_magnitude(values, ByteBlock32::size) / 127;
-    const int32_t first_half = round_to_bytes(values, 16, block.step, block.values);
-    const int32_t sum = first_half + round_to_bytes(values + 16, 16, block.step, block.values + 16);
-    block.first_half_correction = -16 * first_half;
-    for (size_t i = 0; i < std::size(ByteBlock32::offsets); ++i)
-        block.corrections[i] = -ByteBlock32::offsets[i] * sum;
+    const float step = largest_magnitude(values, ByteBlock32::size) / 127;
+    const Ints first_half = round_to_bytes(values, 16, step, block.values);
+    const PairSums sums(hn::Add(first_half, round_to_bytes(values + 16, 16, step, block.values + 16)));
+    block.step = step;
+    UNROLLED for (size_t i = 0; i < std::size(ByteBlock32::offsets); ++i) block.corrections[i] =
+        sums.times(-ByteBlock32::offsets[i]);
+    block.first_half_correction = PairSums(first_half).times(-16);
+    block.sum = step * static_cast<float>(sums.low + sums.high);
 }
 
 constexpr int paired_place(int index) {
@@ -30,11 +49,13 @@ constexpr int paired_place(int index) {
 }
 
 void fill(ByteBlock256& block, const float* values, int64_t /*count*/) {
-    block.step = largest_magnitude(values, ByteBlock256::size) / 127;
+    const float step = largest_magnitude(values, ByteBlock256::size) / 127;
+    block.step = step;
     for (int group = 0; group < 8; ++group) {
         int32_t whole = 0;
         for (const int half : {2 * group, 2 * group + 1}) {
-            const int32_t sum = round_to_bytes(values + 16 * half, 16, block.step, block.values + 16 * half);
+            const int32_t sum =
+                hn::ReduceSum(i32, round_to_bytes(values + 16 * half, 16, step, block.values + 16 * half));
             block.sums_of_16[paired_place(half)] = static_cast<int16_t>(sum);
             whole += sum;
         }

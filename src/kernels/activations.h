@@ -18,6 +18,7 @@ struct FloatBlock {
 };
 
 // Weights are stored unsigned, as value + offset, so each product needs −offset × the sum of the bytes.
+// Without VNNI a correction is two of 16 bits: for the first two of every four values, and for the others.
 struct ByteBlock32 {
     static constexpr int size = 32;
     static constexpr int32_t offsets[] = {0, 8, 16, 128};
@@ -25,6 +26,7 @@ struct ByteBlock32 {
     float step;
     int32_t corrections[std::size(offsets)];
     int32_t first_half_correction;  // for an offset of 16
+    float sum;                      // step × the sum of the bytes
 };
 
 // Every four sums are in the order 0 2 1 3, which pairs them with the even and odd bytes of a word.

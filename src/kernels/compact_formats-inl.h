@@ -1,5 +1,5 @@
 // The types with blocks of 256 values that take more work to unpack than to read from memory. Their words
-// keep the file's order, and `unpack` gives the eight quads of a group that is chosen at run time.
+// keep the file's order.
 #if defined(INSPAN_COMPACT_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef INSPAN_COMPACT_FORMATS_INL_H
 #undef INSPAN_COMPACT_FORMATS_INL_H
@@ -48,17 +48,7 @@ HWY_INLINE BlockHeader<byte_words> centred_header(Floats step, float unit, float
     return header;
 }
 
-template <int bytes, int quad_bits, int scales>
-struct Compact {
-    static constexpr int block_bytes = bytes, bits = quad_bits, scales_in_group = scales, planes = 1;
-    using Header = BlockHeader<2 * scales>;
-
-    static HWY_INLINE const int16_t* sums(const ByteBlock256& block) {
-        return scales == 1 ? block.sums_of_32 : block.sums_of_16;
-    }
-};
-
-struct IQ4_XS : Compact<136, IQ4_NL::bits, 1> {
+struct IQ4_XS : Grouped<136, 8 / IQ4_NL::planes, 1> {
     static constexpr int planes = IQ4_NL::planes;
 
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* /*halves*/) {
@@ -83,7 +73,7 @@ HWY_INLINE Words two_bit_quad(const uint32_t* words, int group, int index) {
     return byte_bits<2, 0>(hn::ShiftRightSame(word(words, group / 4 * 8 + index), group % 4 * 2));
 }
 
-struct Q2_K : Compact<84, 2, 2> {
+struct Q2_K : Grouped<84, 2, 2> {
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* /*halves*/) {
         Header header;
         header.step = low_half(word(words, 20));
@@ -101,7 +91,7 @@ struct Q2_K : Compact<84, 2, 2> {
     }
 };
 
-struct Q3_K : Compact<110, 3, 2> {
+struct Q3_K : Grouped<110, 3, 2> {
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* halves) {
         return centred_header<4>(load_widened<hwy::float16_t>(halves), 1, 4, [words](int i) HWY_ATTR {
             return less_32(hn::Or(byte_bits<4, 0>(hn::ShiftRightSame(word(words, 24 + i % 2), i / 2 * 4)),
@@ -180,7 +170,7 @@ HWY_INLINE void unpack_iq2(const uint32_t* entries, Words signs, Words* quads, a
     }
 }
 
-struct IQ2_XXS : Compact<66, 7, 1> {
+struct IQ2_XXS : Grouped<66, 7, 1> {
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* halves) {
         return header_of_tops(words, 1, 2, halves, 0.125F, 43);
     }
@@ -193,7 +183,7 @@ struct IQ2_XXS : Compact<66, 7, 1> {
     }
 };
 
-struct IQ2_XS : Compact<74, 7, 2> {
+struct IQ2_XS : Grouped<74, 7, 2> {
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* halves) {
         return header_of_nibbles<4>(words, 16, halves, 0.125F, 43);
     }
@@ -209,7 +199,7 @@ struct IQ2_XS : Compact<74, 7, 2> {
     }
 };
 
-struct IQ2_S : Compact<82, 7, 2> {
+struct IQ2_S : Grouped<82, 7, 2> {
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* halves) {
         return header_of_nibbles<4>(words, 18, halves, 0.125F, 43);
     }
@@ -224,7 +214,7 @@ struct IQ2_S : Compact<82, 7, 2> {
     }
 };
 
-struct IQ3_XXS : Compact<98, 6, 1> {
+struct IQ3_XXS : Grouped<98, 6, 1> {
     // ±2, ±6 and so on to ±26, and ±31, from 31.
     static constexpr Levels levels = {33, 37, 41, 45, 49, 53, 57, 62, 29, 25, 21, 17, 13, 9, 5, 0};
 
@@ -243,7 +233,7 @@ struct IQ3_XXS : Compact<98, 6, 1> {
     }
 };
 
-struct IQ3_S : Compact<110, 4, 1> {
+struct IQ3_S : Grouped<110, 4, 1> {
     // Half of the odd numbers to ±15, from 7.5.
     static constexpr Levels levels = {8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 4, 3, 2, 1, 0};
 
@@ -282,7 +272,7 @@ HWY_INLINE void unpack_iq1(const uint32_t* words, int group, int high_spacing, W
     }
 }
 
-struct IQ1_S : Compact<50, 5, 1> {
+struct IQ1_S : Grouped<50, 5, 1> {
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* halves) {
         return centred_header<2>(load_widened<hwy::float16_t>(halves), 0.125F, 9, [words](int i) HWY_ATTR {
             const Words first = word(words, 8 + 2 * i), second = word(words, 9 + 2 * i);
@@ -297,7 +287,7 @@ struct IQ1_S : Compact<50, 5, 1> {
     }
 };
 
-struct IQ1_M : Compact<56, 5, 2> {
+struct IQ1_M : Grouped<56, 5, 2> {
     // Every 16 bits have four scales, and a nibble of the step.
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* /*halves*/) {
         const Words first = word(words, 12), second = word(words, 13);

@@ -7,19 +7,13 @@
 #define INSPAN_FORMATS_INL_H
 #endif
 
+#include <utility>
+
 #include "kernels/activations.h"
 #include "kernels/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace inspan::kernels::HWY_NAMESPACE {
-
-// With VNNI one instruction multiplies four bytes and adds them into 32 bits. SSE2 has no fast way
-// at all, and takes this path so that every machine's tests cover it.
-#if HWY_ARCH_X86 && (HWY_TARGET <= HWY_AVX3_DL || HWY_TARGET == HWY_SSE2)
-constexpr bool has_quad_dot = true;
-#else
-constexpr bool has_quad_dot = false;
-#endif
 
 HWY_INLINE Words word(const uint32_t* words, int index) {
     return hn::LoadU(u32, words + index * strip_rows);
@@ -34,9 +28,8 @@ HWY_INLINE Words byte_bits(Words bytes) {
     return hn::And(bytes, mask);
 }
 
-template <int index>
-HWY_INLINE Ints signed_byte(Words bytes) {
-    return hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * index>(hn::BitCast(i32, bytes)));
+HWY_INLINE Ints signed_byte(Words bytes, int index) {
+    return hn::ShiftRight<24>(hn::BitCast(i32, hn::ShiftLeftSame(bytes, 24 - 8 * index)));
 }
 
 // The 16-bit float in the low half of each lane.
@@ -70,7 +63,7 @@ struct HalfStep {
 };
 
 struct Q4_0 : HalfStep {
-    static constexpr int block_bytes = 18, bits = 4, planes = 1;
+    static constexpr int block_bytes = 18, planes = 1;
     static constexpr float weight[] = {1};
     static constexpr int correction[] = {1};
 
@@ -81,7 +74,7 @@ struct Q4_0 : HalfStep {
 };
 
 struct Q5_0 : HalfStep {
-    static constexpr int block_bytes = 22, bits = 5, planes = 1;
+    static constexpr int block_bytes = 22, planes = 1;
     static constexpr float weight[] = {1};
     static constexpr int correction[] = {2};
 
@@ -93,7 +86,7 @@ struct Q5_0 : HalfStep {
 
 // Whole bytes would overflow the 16-bit sums used without VNNI, so there each nibble is a plane.
 struct Q8_0 : HalfStep {
-    static constexpr int block_bytes = 34, bits = has_quad_dot ? 8 : 4, planes = 8 / bits;
+    static constexpr int block_bytes = 34, planes = has_quad_dot ? 1 : 2;
     static constexpr float weight[] = {has_quad_dot ? 1 : 16, 1};
     static constexpr int correction[] = {has_quad_dot ? 3 : 1, 0};
 
@@ -107,15 +100,17 @@ struct Q8_0 : HalfStep {
 // As Q4_0 or Q5_0, but value = step × quad + minimum.
 template <class Centred>
 struct WithMinimum {
-    static constexpr int block_bytes = Centred::block_bytes + 2, bits = Centred::bits, planes = 1;
+    static constexpr int block_bytes = Centred::block_bytes + 2, planes = 1;
     static constexpr float weight[] = {1};
-    static constexpr int correction[] = {0};
+    static constexpr int correction[] = {Centred::correction[0]};
 
     static HWY_INLINE Floats step(const uint32_t* words, const void* /*leads*/) {
         return low_half(word(words, 0));
     }
-    static HWY_INLINE Floats minimum(const uint32_t* words) {
-        return low_half(hn::ShiftRight<16>(word(words, 0)));
+    // The value of a quad that equals the offset.
+    static HWY_INLINE Floats centre(const uint32_t* words) {
+        return hn::MulAdd(step(words, nullptr), hn::Set(f32, ByteBlock32::offsets[correction[0]]),
+                          low_half(hn::ShiftRight<16>(word(words, 0))));
     }
 
     template <int plane, int index>
@@ -146,7 +141,7 @@ struct IQ4_NL : Q8_0 {
 
 // Twice the 4-bit floats (E2M1), from 16. The step is a power of two.
 struct MXFP4 {
-    static constexpr int block_bytes = 17, bits = 5, planes = 1;
+    static constexpr int block_bytes = 17, planes = 1;
     static constexpr float weight[] = {0.5F};
     static constexpr int correction[] = {2};
     static constexpr Levels levels = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
@@ -163,7 +158,7 @@ struct MXFP4 {
 
 // Half of a block of the file: the values of MXFP4, with an 8-bit float (E4M3) as the step of every 16.
 struct NVFP4 {
-    static constexpr int block_bytes = 18, bits = MXFP4::bits;
+    static constexpr int block_bytes = 18;
 
     // Seven bits up, an 8-bit float is a 16-bit one that is 256 times smaller.
     static HWY_INLINE Floats step(const void* leads, int half) {
@@ -180,8 +175,19 @@ struct NVFP4 {
     }
 };
 
+template <class Format, int plane, int... index>
+HWY_INLINE void unpack_block(const uint32_t* words, Words* quads, std::integer_sequence<int, index...>) {
+    ((quads[index] = Format::template quad<plane, index>(words)), ...);
+}
+
+template <class Format, int plane = 0>
+HWY_INLINE void unpack_block(const uint32_t* words, Words* quads) {
+    unpack_block<Format, plane>(words, quads, std::make_integer_sequence<int, 8>());
+}
+
 // Types with blocks of 256 values in eight groups of 32: value = step × scale × quad − offset_step × offset,
-// with a signed byte of scale and of offset for each group, or for each half of one.
+// with a signed byte of scale and of offset for each group, or for each half of one. `unpack` gives the
+// eight quads of a group, or of one plane of it: the first of two planes is the high nibble.
 
 template <int byte_words>
 struct BlockHeader {
@@ -191,15 +197,26 @@ struct BlockHeader {
     Words offsets[byte_words];
 };
 
-struct Q4_K {
-    static constexpr int block_bytes = 144, bits = 4, scales_in_group = 1;
-    using Header = BlockHeader<2>;
+template <int bytes, int quad_bits, int scales>
+struct Grouped {
+    static constexpr int block_bytes = bytes, bits = quad_bits, scales_in_group = scales, planes = 1;
+    // Whether the type unpacks quickly enough to gain from a copy of the code for each group.
+    static constexpr bool unrolled = false;
+    using Header = BlockHeader<2 * scales>;
 
-    static HWY_INLINE const int16_t* sums(const ByteBlock256& block) { return block.sums_of_32; }
+    static HWY_INLINE const int16_t* sums(const ByteBlock256& block) {
+        return scales == 1 ? block.sums_of_32 : block.sums_of_16;
+    }
+};
+
+// Each group is laid out as a block of Q4_0 or Q5_0.
+template <class Small, int bits>
+struct ScaledGroups : Grouped<16 + 32 * bits, bits, 1> {
+    static constexpr bool unrolled = true;
 
     // The first four scales and offsets have a byte each; the other four have a nibble, and the top
     // two bits of those bytes.
-    static HWY_INLINE Header header(const uint32_t* words, const uint16_t* /*halves*/) {
+    static HWY_INLINE BlockHeader<2> header(const uint32_t* words, const uint16_t* /*halves*/) {
         const Words steps = word(words, 0), scales = word(words, 1), offsets = word(words, 2),
                     rest = word(words, 3);
         return {low_half(steps),
@@ -208,27 +225,18 @@ struct Q4_K {
                 {byte_bits<6, 0>(offsets), hn::Or(byte_bits<4, 4>(rest), byte_bits<2, 6, 4>(offsets))}};
     }
 
-    template <int group, int index>
-    static HWY_INLINE Words quad(const uint32_t* words) {
-        return Q4_0::quad<0, index>(words + (4 + 4 * group) * strip_rows);
+    template <int plane>
+    static HWY_INLINE void unpack(const uint32_t* words, int group, Words* quads) {
+        unpack_block<Small>(words + (4 + bits * group) * strip_rows, quads);
     }
 };
 
-struct Q5_K : Q4_K {
-    static constexpr int block_bytes = 176, bits = 5;
-
-    template <int group, int index>
-    static HWY_INLINE Words quad(const uint32_t* words) {
-        return Q5_0::quad<0, index>(words + (4 + 5 * group) * strip_rows);
-    }
-};
+using Q4_K = ScaledGroups<Q4_0, 4>;
+using Q5_K = ScaledGroups<Q5_0, 5>;
 
 // value = step × scale × (quad − 32)
-struct Q6_K {
-    static constexpr int block_bytes = 210, bits = 6, scales_in_group = 2;
-    using Header = BlockHeader<4>;
-
-    static HWY_INLINE const int16_t* sums(const ByteBlock256& block) { return block.sums_of_16; }
+struct Q6_K : Grouped<210, 6, 2> {
+    static constexpr bool unrolled = true;
 
     static HWY_INLINE Header header(const uint32_t* words, const uint16_t* halves) {
         Header header;
@@ -238,13 +246,14 @@ struct Q6_K {
         return header;
     }
 
-    template <int group, int index>
-    static HWY_INLINE Words quad(const uint32_t* words) {
-        constexpr int first = 4 + 6 * group + index / 4 * 3;
-        if constexpr (index % 4 < 3) return byte_bits<6, 0>(word(words, first + index % 4));
-        return hn::Or(
-            hn::Or(byte_bits<2, 6, 0>(word(words, first)), byte_bits<2, 6, 2>(word(words, first + 1))),
-            byte_bits<2, 6, 4>(word(words, first + 2)));
+    template <int plane>
+    static HWY_INLINE void unpack(const uint32_t* words, int group, Words* quads) {
+        UNROLLED for (int half = 0; half < 2; ++half, quads += 4) {
+            const uint32_t* three = words + (4 + 6 * group + 3 * half) * strip_rows;
+            UNROLLED for (int i = 0; i < 3; ++i) quads[i] = byte_bits<6, 0>(word(three, i));
+            quads[3] = hn::Or(hn::Or(byte_bits<2, 6, 0>(word(three, 0)), byte_bits<2, 6, 2>(word(three, 1))),
+                              byte_bits<2, 6, 4>(word(three, 2)));
+        }
     }
 };
 

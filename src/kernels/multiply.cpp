@@ -2,7 +2,7 @@
 // of tokens past them, with the running sums in the first-level cache. One kernel thus serves one
 // token, where memory is the limit, and a batch, where unpacking is shared.
 #include <cstring>
-#include <utility>
+#include <type_traits>
 #include <vector>
 
 #include "kernels/matrix.h"
@@ -21,10 +21,9 @@ using Quads = Words[panels][8];
 using Totals = Floats[token_tile][panels];
 
 // One block of each row of a strip.
-template <class Format>
+template <class Format, bool single>  // `single` if it is multiplied by one token
 struct Slab {
     const std::byte* data;
-    bool single;  // whether it is multiplied by one token
 
     HWY_INLINE const void* leads(int panel) const { return data + Format::block_bytes % 4 * panel * lanes; }
     HWY_INLINE const uint16_t* halves(int panel) const { return static_cast<const uint16_t*>(leads(panel)); }
@@ -32,16 +31,18 @@ struct Slab {
         return reinterpret_cast<const uint32_t*>(data + Format::block_bytes % 4 * strip_rows) + panel * lanes;
     }
 
-    // At one token's pace the processor's prefetcher keeps ahead, provided that it sees each line touched in
+    // At one token's pace the prefetcher of Zen 4 keeps ahead, provided that it sees each line touched in
     // order. Requests of ours only get in its way, but for one that has a page's address translated in time.
-    // At a batch's pace it falls behind.
+    // It falls behind at a batch's pace, and that of Zen 3, which has no AVX-512, at any.
+    static constexpr bool touches = single && lanes == 16;
+
     template <int parts = 1>
     HWY_INLINE void fetch(int part = 0) const {
         constexpr int bytes = Format::block_bytes * strip_rows / parts;
-        if (single && part == 0) prefetch_to_second_level(data + 32 * kibibyte);
+        if (touches && part == 0) prefetch_to_second_level(data + 32 * kibibyte);
         UNROLLED for (int offset = 0; offset < bytes; offset += 64) {
             const std::byte* line = data + part * bytes + offset;
-            if (single) {
+            if (touches) {
                 [[maybe_unused]] const char touched = *reinterpret_cast<const volatile char*>(line);
             } else {
                 prefetch_to_second_level(line + 16 * kibibyte);
@@ -64,88 +65,106 @@ HWY_INLINE Ints broadcast_word(const void* source) {
     return hn::Set(i32, value);
 }
 
-template <int part, class Format, int... index>
-HWY_INLINE void unpack(Slab<Format> slab, Quads& quads, std::integer_sequence<int, index...>) {
-    static_assert(panels <= 2);
-    ((quads[0][index] = Format::template quad<part, index>(slab.words(0)),
-      quads[panels - 1][index] = Format::template quad<part, index>(slab.words(panels - 1))),
-     ...);
+// With blocks of 32, a token's products and their conversion form one long chain. With a single panel, AVX2
+// keeps its units busy only if the chains of a band of tokens are interleaved.
+constexpr int full_band = panels == 1 && !has_quad_dot ? 4 : 1;
+
+template <int size>
+using Band = std::integral_constant<int, size>;
+
+// Calls visit(first token, band).
+template <bool single>
+HWY_INLINE void for_bands(int64_t tokens, auto visit) {
+    int64_t t = 0;
+    if constexpr (!single && full_band > 1) {
+        for (; t + full_band <= tokens; t += full_band) visit(t, Band<full_band>());
+    }
+    for (; t < tokens; ++t) visit(t, Band<1>());
 }
 
-// A scale in the form that add_dot takes: without VNNI, in both halves of each lane.
-HWY_INLINE Ints dot_scale(Ints scale) {
-    return has_quad_dot ? scale : hn::BitCast(i32, hn::DupEven(hn::BitCast(i16, scale)));
-}
+// Sums of products of bytes, for a band of tokens. With VNNI a lane holds one sum. Without, it holds two of
+// 16 bits, which may wrap around on the way, provided that they fit in the end. `in_order` keeps the compiler
+// from regrouping the terms.
+template <int band, bool in_order = (full_band > 1)>
+struct Dots {
+    Ints sums[band][panels];
 
-// sums += scales × (quads [first, first + count) · bytes). Null scales stand for 1.
-template <int bits, int first, int count>
-HWY_INLINE void add_dot(const Quads& quads, const int8_t* bytes, const Ints* scales, Ints* sums) {
-    if constexpr (has_quad_dot) {
-        Ints dots[panels];
-        UNROLLED for (int p = 0; p < panels; ++p) dots[p] = scales == nullptr ? sums[p] : hn::Zero(i32);
+    HWY_INLINE void start(int token, Ints value) { UNROLLED for (Ints& sum : sums[token]) sum = value; }
+
+    // Adds the products of `count` quads, from `first` on, with the inputs' values from `base` on.
+    template <int count, class Input>
+    HWY_INLINE void add(const Quads& quads, int first, const Input* input, int base = 0) {
         UNROLLED for (int q = first; q < first + count; ++q) {
-            const auto input = hn::BitCast(i8, broadcast_word(bytes + 4 * q));
-            UNROLLED for (int p = 0; p < panels; ++p) {
-                dots[p] = hn::SumOfMulQuadAccumulate(i32, hn::BitCast(u8, quads[p][q]), input, dots[p]);
-            }
-        }
-        UNROLLED for (int p = 0; p < panels; ++p) {
-            sums[p] = scales == nullptr ? dots[p] : hn::MulAdd(dots[p], scales[p], sums[p]);
-        }
-    } else {
-        // This many pairs of products fit 16 bits: run × 2 × (2^bits − 1) × 127 < 32768.
-        constexpr int run = std::min(count, 128 >> bits);
-        UNROLLED for (int start = first; start < first + count; start += run) {
-            hn::Vec<decltype(i16)> pairs[panels];
-            UNROLLED for (int q = start; q < start + run; ++q) {
-                const auto input = hn::BitCast(i8, broadcast_word(bytes + 4 * q));
+            UNROLLED for (int t = 0; t < band; ++t) {
+                const auto bytes = hn::BitCast(i8, broadcast_word(input[t].values + base + 4 * q));
                 UNROLLED for (int p = 0; p < panels; ++p) {
-                    const auto product = hn::SatWidenMulPairwiseAdd(i16, hn::BitCast(u8, quads[p][q]), input);
-                    pairs[p] = q == start ? product : hn::Add(pairs[p], product);
+                    add_quad(hn::BitCast(u8, quads[p][q]), bytes, sums[t][p]);
+                    if constexpr (in_order) sums[t][p] = settled(sums[t][p]);
                 }
-            }
-            UNROLLED for (int p = 0; p < panels; ++p) {
-                const auto scale = scales == nullptr ? hn::Set(i16, 1) : hn::BitCast(i16, scales[p]);
-                sums[p] = hn::Add(sums[p], hn::WidenMulPairwiseAdd(i32, pairs[p], scale));
             }
         }
     }
-}
 
+    // Without VNNI, both halves of each lane of `scale` hold it.
+    HWY_INLINE Ints scaled(int token, int panel, Ints scale) const {
+        if constexpr (has_quad_dot) return hn::Mul(sums[token][panel], scale);
+        return hn::WidenMulPairwiseAdd(i32, hn::BitCast(i16, sums[token][panel]), hn::BitCast(i16, scale));
+    }
+
+    HWY_INLINE Floats total(int token, int panel) const {
+        return hn::ConvertTo(f32,
+                             has_quad_dot ? sums[token][panel] : scaled(token, panel, hn::Set(i32, 0x10001)));
+    }
+
+private:
+    static HWY_INLINE void add_quad(hn::Vec<decltype(u8)> weights, hn::Vec<decltype(i8)> bytes, Ints& sum) {
+        if constexpr (has_quad_dot) {
+            sum = hn::SumOfMulQuadAccumulate(i32, weights, bytes, sum);
+        } else {
+            const auto pairs = hn::SatWidenMulPairwiseAdd(i16, weights, bytes);
+            sum = hn::BitCast(i32, hn::Add(hn::BitCast(i16, sum), pairs));
+        }
+    }
+};
+
+// Less its offset, no plane's quad exceeds 16, so that half a block fits 16 bits: 16 × 16 × 127 < 32768.
 template <class Weights>
 struct Blocks32 {
     using Format = Weights;
     using Input = ByteBlock32;
+    static constexpr bool has_minimum = requires { Format::centre(nullptr); };
 
-    template <int plane>
-    static HWY_INLINE void add_plane(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
+    template <int plane, bool single>
+    static HWY_INLINE void add_plane(Slab<Format, single> slab, const Input* input, int64_t tokens,
+                                     Totals& totals) {
         Quads quads;
-        unpack<plane>(slab, quads, std::make_integer_sequence<int, 8>());
-        constexpr bool has_minimum = requires { Format::minimum(nullptr); };
         Floats steps[panels];
-        [[maybe_unused]] Floats minimums[panels];
+        [[maybe_unused]] Floats centres[panels];
         UNROLLED for (int p = 0; p < panels; ++p) {
+            unpack_block<Format, plane>(slab.words(p), quads[p]);
             steps[p] =
                 hn::Mul(Format::step(slab.words(p), slab.leads(p)), hn::Set(f32, Format::weight[plane]));
-            if constexpr (has_minimum) minimums[p] = Format::minimum(slab.words(p));
+            if constexpr (has_minimum) centres[p] = Format::centre(slab.words(p));
         }
-        for (int64_t t = 0; t < tokens; ++t) {
-            Ints sums[panels];
-            UNROLLED for (Ints& sum : sums) sum =
-                hn::Set(i32, input[t].corrections[Format::correction[plane]]);
-            add_dot<Format::bits, 0, 8>(quads, input[t].values, nullptr, sums);
-            UNROLLED for (int p = 0; p < panels; ++p) {
-                const Floats step = hn::Mul(steps[p], hn::Set(f32, input[t].step));
-                totals[t][p] = hn::MulAdd(hn::ConvertTo(f32, sums[p]), step, totals[t][p]);
-                if constexpr (has_minimum) {
-                    const float sum = static_cast<float>(input[t].corrections[1]) / -ByteBlock32::offsets[1];
-                    totals[t][p] = hn::MulAdd(minimums[p], hn::Set(f32, sum * input[t].step), totals[t][p]);
+        for_bands<single>(tokens, [&]<int band>(int64_t first, Band<band>) INLINED {
+            Dots<band> dots;
+            UNROLLED for (int t = 0; t < band; ++t)
+                dots.start(t, hn::Set(i32, input[first + t].corrections[Format::correction[plane]]));
+            dots.template add<8>(quads, 0, input + first);
+            UNROLLED for (int t = 0; t < band; ++t) {
+                const Input& token = input[first + t];
+                UNROLLED for (int p = 0; p < panels; ++p) {
+                    Floats& total = totals[first + t][p];
+                    total = hn::MulAdd(dots.total(t, p), hn::Mul(steps[p], hn::Set(f32, token.step)), total);
+                    if constexpr (has_minimum) total = hn::MulAdd(centres[p], hn::Set(f32, token.sum), total);
                 }
             }
-        }
+        });
     }
 
-    static HWY_INLINE void add_block(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
+    template <bool single>
+    static HWY_INLINE void add_block(Slab<Format, single> slab, const Input* input, int64_t tokens,
+                                     Totals& totals) {
         slab.fetch();
         add_plane<0>(slab, input, tokens, totals);
         if constexpr (Format::planes == 2) add_plane<1>(slab, input, tokens, totals);
@@ -157,28 +176,37 @@ struct HalvedBlocks32 {
     using Format = NVFP4;
     using Input = ByteBlock32;
 
-    static HWY_INLINE void add_block(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
+    static HWY_INLINE Ints correction(const Input& token, int half) {
+        const Ints first = hn::Set(i32, token.first_half_correction);
+        const Ints whole = hn::Set(i32, token.corrections[MXFP4::correction[0]]);
+        if (half == 0) return first;
+        if constexpr (has_quad_dot) return hn::Sub(whole, first);
+        return hn::BitCast(i32, hn::Sub(hn::BitCast(i16, whole), hn::BitCast(i16, first)));
+    }
+
+    template <bool single>
+    static HWY_INLINE void add_block(Slab<Format, single> slab, const Input* input, int64_t tokens,
+                                     Totals& totals) {
         slab.fetch();
         Quads quads;
-        unpack<0>(slab, quads, std::make_integer_sequence<int, 8>());
         Floats steps[2][panels];
-        UNROLLED for (int i = 0; i < 2 * panels; ++i) steps[i % 2][i / 2] =
-            Format::step(slab.leads(i / 2), i % 2);
-        for (int64_t t = 0; t < tokens; ++t) {
-            Ints first[panels];
-            Ints second[panels];
-            UNROLLED for (int p = 0; p < panels; ++p) {
-                first[p] = hn::Set(i32, input[t].first_half_correction);
-                second[p] = hn::Sub(hn::Set(i32, input[t].corrections[MXFP4::correction[0]]), first[p]);
-            }
-            add_dot<Format::bits, 0, 4>(quads, input[t].values, nullptr, first);
-            add_dot<Format::bits, 4, 4>(quads, input[t].values, nullptr, second);
-            UNROLLED for (int p = 0; p < panels; ++p) {
-                const Floats dot = hn::MulAdd(hn::ConvertTo(f32, first[p]), steps[0][p],
-                                              hn::Mul(hn::ConvertTo(f32, second[p]), steps[1][p]));
-                totals[t][p] = hn::MulAdd(dot, hn::Set(f32, input[t].step), totals[t][p]);
-            }
+        UNROLLED for (int p = 0; p < panels; ++p) {
+            unpack_block<Format>(slab.words(p), quads[p]);
+            UNROLLED for (int half = 0; half < 2; ++half) steps[half][p] = Format::step(slab.leads(p), half);
         }
+        for_bands<single>(tokens, [&]<int band>(int64_t first, Band<band>) INLINED {
+            UNROLLED for (int half = 0; half < 2; ++half) {
+                Dots<band> dots;
+                UNROLLED for (int t = 0; t < band; ++t) dots.start(t, correction(input[first + t], half));
+                dots.template add<4>(quads, 4 * half, input + first);
+                UNROLLED for (int t = 0; t < band; ++t) {
+                    UNROLLED for (int p = 0; p < panels; ++p) {
+                        const Floats step = hn::Mul(steps[half][p], hn::Set(f32, input[first + t].step));
+                        totals[first + t][p] = hn::MulAdd(dots.total(t, p), step, totals[first + t][p]);
+                    }
+                }
+            }
+        });
     }
 };
 
@@ -189,83 +217,70 @@ struct Blocks256 {
     using Headers = typename Format::Header[panels];
     using Sums = Ints[token_tile][panels];
 
-    template <int group>
-    static HWY_INLINE void add_group(Slab<Format> slab, const Headers& headers, const Input* input,
-                                     int64_t tokens, Sums& all_sums) {
-        constexpr int first_scale = group * Format::scales_in_group;
-        constexpr int last_scale = first_scale + Format::scales_in_group - 1;
-        slab.template fetch<8>(group);
-        Quads quads;
-        unpack<group>(slab, quads, std::make_integer_sequence<int, 8>());
-        Ints scales[2][panels];
-        UNROLLED for (int p = 0; p < panels; ++p) {
-            scales[0][p] = dot_scale(signed_byte<first_scale % 4>(headers[p].scales[first_scale / 4]));
-            scales[1][p] = dot_scale(signed_byte<last_scale % 4>(headers[p].scales[last_scale / 4]));
-        }
-        add_tokens<group == 0>(quads, scales, group, input, tokens, all_sums);
+    // The quads that share a sum. Without VNNI it must fit 16 bits: run × 2 × (2^bits − 1) × 127 < 32768.
+    static constexpr int scale_quads = 8 / Format::scales_in_group;
+    static constexpr int run = has_quad_dot ? scale_quads : std::min(scale_quads, 128 >> Format::bits);
+
+    // In the form that Dots takes.
+    template <int plane>
+    static HWY_INLINE Ints scale_of(const typename Format::Header& header, unsigned index) {
+        const Ints scale =
+            hn::ShiftLeft<4 * (Format::planes - 1 - plane)>(signed_byte(header.scales[index / 4], index % 4));
+        return has_quad_dot ? scale : hn::BitCast(i32, hn::DupEven(hn::BitCast(i16, scale)));
     }
 
-    template <bool is_first>
-    static HWY_INLINE void add_tokens(const Quads& quads, const Ints (&scales)[2][panels], int group,
-                                      const Input* input, int64_t tokens, Sums& all_sums) {
+    template <int plane, bool single>
+    static HWY_INLINE void add_plane(Slab<Format, single> slab, const Headers& headers, int group,
+                                     const Input* input, int64_t tokens, Sums& all_sums) {
+        Quads quads;
+        Ints scales[Format::scales_in_group][panels];
+        UNROLLED for (int p = 0; p < panels; ++p) {
+            Format::template unpack<plane>(slab.words(p), group, quads[p]);
+            UNROLLED for (int half = 0; half < Format::scales_in_group; ++half) scales[half][p] =
+                scale_of<plane>(headers[p], group * Format::scales_in_group + half);
+        }
         for (int64_t t = 0; t < tokens; ++t) {
             Ints sums[panels];
-            UNROLLED for (int p = 0; p < panels; ++p) sums[p] = is_first ? hn::Zero(i32) : all_sums[t][p];
-            const int8_t* bytes = input[t].values + 32 * group;
-            add_dot<Format::bits, 0, 8 / Format::scales_in_group>(quads, bytes, scales[0], sums);
-            if constexpr (Format::scales_in_group == 2)
-                add_dot<Format::bits, 4, 4>(quads, bytes, scales[1], sums);
+            UNROLLED for (int p = 0; p < panels; ++p) sums[p] =
+                Format::unrolled && group == 0 ? hn::Zero(i32) : all_sums[t][p];
+            UNROLLED for (int q = 0; q < 8; q += run) {
+                Dots<1, false> dots;
+                dots.start(0, hn::Zero(i32));
+                dots.add<run>(quads, q, input + t, 32 * group);
+                UNROLLED for (int p = 0; p < panels; ++p) sums[p] =
+                    hn::Add(sums[p], dots.scaled(0, p, scales[q / scale_quads][p]));
+            }
             UNROLLED for (int p = 0; p < panels; ++p) all_sums[t][p] = settled(sums[p]);
         }
     }
 
-    template <int... group>
-    static HWY_INLINE void add_groups(Slab<Format> slab, const Headers& headers, const Input* input,
-                                      int64_t tokens, Sums& sums, std::integer_sequence<int, group...>) {
-        (add_group<group>(slab, headers, input, tokens, sums), ...);
-    }
-
-    // Of a compact type, whose groups share one copy of the code. The first of two planes is the high nibble.
-    template <int plane>
-    static HWY_INLINE void add_plane(Slab<Format> slab, const Headers& headers, int group, const Input* input,
-                                     int64_t tokens, Sums& sums) {
-        Quads quads;
-        Ints scales[2][panels];
-        UNROLLED for (int p = 0; p < panels; ++p) {
-            Format::template unpack<plane>(slab.words(p), group, quads[p]);
-            UNROLLED for (int half = 0; half < Format::scales_in_group; ++half) {
-                const unsigned index = group * Format::scales_in_group + half;
-                const Words top = hn::ShiftLeftSame(headers[p].scales[index / 4], 24 - index % 4 * 8);
-                const Ints scale = hn::ShiftRight<24>(hn::BitCast(i32, top));
-                scales[half][p] = dot_scale(hn::ShiftLeft<4 * (Format::planes - 1 - plane)>(scale));
-            }
-        }
-        add_tokens<false>(quads, scales, group, input, tokens, sums);
-    }
-
-    static HWY_INLINE void add_compact_groups(Slab<Format> slab, const Headers& headers, const Input* input,
-                                              int64_t tokens, Sums& sums) {
-        for (int64_t t = 0; t < tokens; ++t) {
-            UNROLLED for (Ints& sum : sums[t]) sum = hn::Zero(i32);
-        }
-        for (int group = 0; group < 8; ++group) {
+    template <bool single>
+    static HWY_INLINE void add_groups(Slab<Format, single> slab, const Headers& headers, const Input* input,
+                                      int64_t tokens, Sums& sums) {
+        const auto add_group = [&](int group) INLINED {
             slab.template fetch<8>(group);
             add_plane<0>(slab, headers, group, input, tokens, sums);
             if constexpr (Format::planes == 2) add_plane<1>(slab, headers, group, input, tokens, sums);
+        };
+        if constexpr (Format::unrolled) {
+            UNROLLED for (int group = 0; group < 8; ++group) add_group(group);
+        } else {
+            for (int64_t t = 0; t < tokens; ++t) {
+                UNROLLED for (Ints& sum : sums[t]) sum = hn::Zero(i32);
+            }
+            for (int group = 0; group < 8; ++group) add_group(group);
         }
     }
 
-    static HWY_INLINE void add_block(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
+    template <bool single>
+    static HWY_INLINE void add_block(Slab<Format, single> slab, const Input* input, int64_t tokens,
+                                     Totals& totals) {
         Headers headers;
         UNROLLED for (int p = 0; p < panels; ++p) {
             headers[p] = Format::header(slab.words(p), slab.halves(p));
         }
         Sums sums;
-        if constexpr (requires { Format::planes; }) {
-            add_compact_groups(slab, headers, input, tokens, sums);
-        } else {
-            add_groups(slab, headers, input, tokens, sums, std::make_integer_sequence<int, 8>());
-        }
+        add_groups(slab, headers, input, tokens, sums);
 
         constexpr int pair_count = 4 * Format::scales_in_group;
         hn::Vec<decltype(i16)> offsets[panels][pair_count];
@@ -296,7 +311,9 @@ struct FloatBlocks {
     using Format = FloatBlocks;
     static constexpr int block_bytes = Input::size * sizeof(Stored);
 
-    static HWY_INLINE void add_block(Slab<Format> slab, const Input* input, int64_t tokens, Totals& totals) {
+    template <bool single>
+    static HWY_INLINE void add_block(Slab<Format, single> slab, const Input* input, int64_t tokens,
+                                     Totals& totals) {
         for (int first = 0; first < Input::size; first += 8) {
             Floats weights[panels][8];
             slab.template fetch<Input::size / 8>(first / 8);
@@ -318,6 +335,9 @@ struct FloatBlocks {
     }
 };
 
+// SSE2 is too rare to be worth their time to compile.
+constexpr bool has_single_kernels = HWY_TARGET != HWY_SSE2;
+
 // For one token, the loops over tokens fall away, and the sums stay in registers.
 template <class Kernel, bool single>
 HWY_NOINLINE void multiply_tile(const std::byte* strip, int64_t blocks,
@@ -330,7 +350,7 @@ HWY_NOINLINE void multiply_tile(const std::byte* strip, int64_t blocks,
         UNROLLED for (Floats& total : totals[t]) total = hn::Zero(f32);
     }
     for (int64_t block = 0; block < blocks; ++block, strip += Kernel::Format::block_bytes * strip_rows)
-        Kernel::add_block({strip, single}, input + block * tokens, tokens, totals);
+        Kernel::template add_block<single>({strip}, input + block * tokens, tokens, totals);
     for (int64_t t = 0; t < tokens; ++t) {
         for (int p = 0; p < panels && p * lanes < rows_left; ++p) {
             hn::StoreN(hn::Mul(totals[t][p], hn::Set(f32, scale)), f32,
@@ -350,8 +370,8 @@ void multiply_with(const Matrix& matrix, const Activations& input, Range rows, f
     for (int64_t first = 0; first < input.tokens; first += pass) {
         for (int64_t row = rows.begin; row < rows.end; row += strip_rows) {
             for (int64_t token = first; token < std::min(first + pass, input.tokens); token += token_tile) {
-                const auto tile =
-                    input.tile_size(token) == 1 ? multiply_tile<Kernel, true> : multiply_tile<Kernel, false>;
+                const auto tile = input.tile_size(token) == 1 ? multiply_tile<Kernel, has_single_kernels>
+                                                              : multiply_tile<Kernel, false>;
                 tile(matrix.data + row * row_bytes, blocks, input.tile<Input>(token), input.tile_size(token),
                      output + token * stride + row, stride, rows.end - row, matrix.scale);
             }

@@ -10,6 +10,8 @@
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define UNROLLED _Pragma("GCC unroll 16")
+// Likewise only if the lambdas that use them are inlined.
+#define INLINED HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace inspan::kernels::HWY_NAMESPACE {
@@ -22,6 +24,14 @@ constexpr int lanes = static_cast<int>(hn::MaxLanes(f32));
 // A strip of weights has this many panels, each with a row for each lane and eight registers of weights.
 constexpr int panels = HWY_REGISTERS >= 32 ? 2 : 1;
 constexpr int strip_rows = panels * lanes;
+
+// With VNNI one instruction multiplies four bytes and adds them into 32 bits. SSE2 has no fast way
+// at all, and takes this path so that every machine's tests cover it.
+#if HWY_ARCH_X86 && (HWY_TARGET <= HWY_AVX3_DL || HWY_TARGET == HWY_SSE2)
+constexpr bool has_quad_dot = true;
+#else
+constexpr bool has_quad_dot = false;
+#endif
 
 // The same vector, seen as other elements.
 constexpr hn::Repartition<int32_t, decltype(f32)> i32;
@@ -80,8 +90,8 @@ HWY_INLINE float largest_magnitude(const float* values, int count) {
     return hn::ReduceMax(f32, largest);
 }
 
-// Stores `count` values in units of `step`, rounded to bytes, and returns the sum of the bytes.
-HWY_INLINE int32_t round_to_bytes(const float* values, int count, float step, int8_t* bytes) {
+// Stores `count` values in units of `step`, rounded to bytes, and returns their sums, lane by lane.
+HWY_INLINE Ints round_to_bytes(const float* values, int count, float step, int8_t* bytes) {
     const hn::Rebind<int8_t, decltype(f32)> narrow;
     const Floats factor = hn::Set(f32, step > 0 ? 1 / step : 0);
     Ints sum = hn::Zero(i32);
@@ -90,7 +100,7 @@ HWY_INLINE int32_t round_to_bytes(const float* values, int count, float step, in
         hn::StoreU(hn::DemoteTo(narrow, rounded), narrow, bytes + i);
         sum = hn::Add(sum, rounded);
     }
-    return hn::ReduceSum(i32, sum);
+    return sum;
 }
 
 }  // namespace inspan::kernels::HWY_NAMESPACE
