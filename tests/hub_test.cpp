@@ -2,6 +2,7 @@
 #include <httplib.h>
 
 #include <csignal>
+#include <cstring>
 
 #include "base/hash.h"
 #include "support/models.h"
@@ -74,6 +75,19 @@ protected:
         }
         std::string bytes = files.at(request.matches[2]);
         if (corrupt) bytes.back() ^= 1;
+        // A download asks for all the rest of a file, and a look at its header names a last byte.
+        const bool is_look = !request.ranges.empty() && request.ranges[0].second >= 0;
+        if (is_look && ignores_ranges) {
+            response.status = 200;
+            return response.set_content(bytes, "application/octet-stream");
+        }
+        if (is_look) {
+            const std::lock_guard lock(mutex);
+            size_t& end = looked_at[request.matches[2]];
+            end = std::max<size_t>(end, request.ranges[0].second + 1);
+            return response.set_content(bytes, "application/octet-stream");
+        }
+        if (request.path.ends_with(".gguf") || request.path.ends_with(".safetensors")) ++weight_downloads;
         const size_t break_at = break_after + (request.ranges.empty() ? 0 : request.ranges[0].first);
         response.set_content_provider(bytes.size(), "application/octet-stream",
                                       [=, this](size_t offset, size_t length, httplib::DataSink& sink) {
@@ -106,6 +120,26 @@ protected:
         for (const std::string& word : command("hf:org/repo")) wrapper.push_back(word);
         return Process(wrapper, environment()).wait();
     }
+    void add_checkpoint(const Path& checkpoint) {
+        for (const auto& entry : std::filesystem::directory_iterator(checkpoint))
+            files[entry.path().filename()] = read_bytes(entry);
+    }
+    void add_split_model() {
+        const std::string whole = write_model(folder, awkward_spec("llama", "F16"));
+        ASSERT_EQ(Process({GGUF_SPLIT, "--split-max-tensors", "20", whole, folder / "m-F16"}).wait().code, 0);
+        for (const std::string name : {"m-F16-00001-of-00002.gguf", "m-F16-00002-of-00002.gguf"})
+            files["big files/" + name] = read_bytes(folder / name);
+    }
+    // Runs with the first `from` in a file changed.
+    Outcome run_changed(const std::string& path, const std::string& from, const std::string& to,
+                        const std::string& model = "hf:org/repo") {
+        const std::string original = files.at(path);
+        files[path].replace(original.find(from), from.size(), to);
+        std::filesystem::remove_all(folder / "cache");
+        Outcome outcome = run(model);
+        files[path] = original;
+        return outcome;
+    }
     Path cached(const std::string& name) const {
         return folder / fmt::format("cache/v1/hub/org/repo/{}/{}", commit, name);
     }
@@ -120,7 +154,11 @@ protected:
     std::atomic<bool> corrupt = false;
     std::atomic<size_t> break_after = 1 << 30;
     std::atomic<size_t> stall_at = SIZE_MAX;
-    std::atomic<size_t> served = 0;
+    std::atomic<bool> ignores_ranges = false;
+    std::atomic<size_t> served = 0;  // in downloads
+    std::atomic<int> weight_downloads = 0;
+    std::mutex mutex;
+    std::map<std::string, size_t> looked_at;  // how far into each file
     httplib::Server server;
     std::jthread thread;
 };
@@ -134,13 +172,7 @@ TEST_F(Hub, DownloadsOnceAndThenWorksOffline) {
 }
 
 TEST_F(Hub, PicksTheNamedQuantisationWithAllItsParts) {
-    ASSERT_EQ(Process({GGUF_SPLIT, "--split-max-tensors", "20",
-                       write_model(folder, awkward_spec("llama", "F16")), folder / "m-F16"})
-                  .wait()
-                  .code,
-              0);
-    for (const std::string name : {"m-F16-00001-of-00002.gguf", "m-F16-00002-of-00002.gguf"})
-        files["big files/" + name] = read_bytes(folder / name);
+    add_split_model();
     files["a-BF16.gguf"] = "not this one";
     EXPECT_EQ(run("hf:org/repo:f16").code, 0);
     EXPECT_FALSE(std::filesystem::exists(cached("tiny-Q4_K_M.gguf")));
@@ -155,14 +187,56 @@ TEST_F(Hub, PlansFromTheHeaderAlone) {
         return inspan(args({"plan", model}, "--gpus 2xa10 --json"), environment()).json()["plans"];
     };
     EXPECT_EQ(plan("hf:org/repo"), plan(folder / "local.gguf"));
-    EXPECT_LT(served, files["tiny-Q4_K_M.gguf"].size() / 2);
+    EXPECT_LT(looked_at.at("tiny-Q4_K_M.gguf"), files["tiny-Q4_K_M.gguf"].size() / 2);
+    EXPECT_EQ(weight_downloads, 0);
 }
 
 TEST_F(Hub, ImportsACheckpoint) {
     const Path checkpoint = REFERENCE_FOLDER "/llama";
-    for (const auto& entry : std::filesystem::directory_iterator(checkpoint))
-        files[entry.path().filename()] = read_bytes(entry);
+    add_checkpoint(checkpoint);
     EXPECT_EQ(run().json()["output_ids"], run(checkpoint).json()["output_ids"]);
+}
+
+TEST_F(Hub, RefusesACheckpointWithoutAskingForAnyWeight) {
+    add_checkpoint(REFERENCE_FOLDER "/llama");
+    const std::string part = "model-00002-of-00002.safetensors";
+    const std::vector<std::array<std::string, 4>> cases = {
+        {"config.json", R"("llama")", R"("rwkv")", "'rwkv'"},
+        {"config.json", R"("silu")", R"("relu2")", "relu2"},
+        {"config.json", "{", R"({"quantization_config": {"quant_method": "hqq"},)", "'hqq'"},
+        {"config.json", R"("vocab_size": )", R"("vocab_size": 1)", "but config.json calls for"},
+        {"config.json", R"("attention_bias": true)", R"("attention_bias": false)", "_proj.bias, which"},
+        {part, "model.norm.", "model.morn.", "model.norm.weight is missing"},
+        {part, R"("BF16")", R"("I16" )", "is I16"},
+        {"tokenizer.json", "{1,3}", "{1,4}", "a rule that inspan does not know"}};
+    for (const auto& [path, from, to, words] : cases) expect_error(run_changed(path, from, to), 2, words);
+    expect_error(run("hf:org/repo:IQ2_XXS"), 2, "importance matrix");
+    EXPECT_EQ(weight_downloads, 0);
+    ASSERT_EQ(looked_at.size(), 2);
+    for (const auto& [path, end] : looked_at) {
+        uint64_t header_size = 0;
+        std::memcpy(&header_size, files[path].data(), sizeof header_size);
+        EXPECT_EQ(end, sizeof header_size + header_size);
+    }
+}
+
+TEST_F(Hub, RefusesAGgufFileFromTheHeadersOfItsParts) {
+    add_split_model();
+    const std::vector<std::array<std::string, 4>> cases = {
+        {"1", "llama", "rwkv7", "'rwkv7'"}, {"2", "blk.2.ffn_up.", "blk.2.ffn_zz.", "blk.2.ffn_up"}};
+    for (const auto& [part, from, to, words] : cases) {
+        const std::string path = fmt::format("big files/m-F16-0000{}-of-00002.gguf", part);
+        expect_error(run_changed(path, from, to, "hf:org/repo:F16"), 2, words);
+    }
+    EXPECT_EQ(weight_downloads, 0);
+}
+
+TEST_F(Hub, AMirrorThatIgnoresRangesIsCheckedAfterTheDownload) {
+    add_checkpoint(REFERENCE_FOLDER "/llama");
+    ignores_ranges = true;
+    const Outcome outcome = run();
+    EXPECT_EQ(outcome.code, 0);
+    EXPECT_THAT(outcome.err, HasSubstr("only after the download"));
 }
 
 TEST_F(Hub, AMirrorThatListsOnlyTheBranchStillGivesOneCheckedCommit) {
@@ -225,8 +299,7 @@ TEST_F(Hub, TwoProcessesShareOneDownload) {
 }
 
 TEST_F(Hub, TwoProcessesShareOneImport) {
-    for (const auto& entry : std::filesystem::directory_iterator(REFERENCE_FOLDER "/llama"))
-        files[entry.path().filename()] = read_bytes(entry);
+    add_checkpoint(REFERENCE_FOLDER "/llama");
     Process process(inspan_command(command("hf:org/repo")), environment());
     const Outcome first = run();
     const Outcome second = process.wait();

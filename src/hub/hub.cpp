@@ -152,6 +152,7 @@ std::string HubRepository::url_of(const HubFile& file) const {
 
 std::string HubRepository::read(const HubFile& file, Bytes offset, Bytes size) const {
     std::string part;
+    if (size == 0) return part;
     const HttpResult result =
         http_get({url_of(file), token_, offset, offset + size - 1}, [&](std::span<const std::byte> bytes) {
             part.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -160,6 +161,7 @@ std::string HubRepository::read(const HubFile& file, Bytes offset, Bytes size) c
                               endpoint_);
         });
     if (!result.ok()) fail(result, name_ + "/" + file.path);
+    if (std::ssize(part) < size) throw failure("the hub sent less of {} than was asked for", file.path);
     return part;
 }
 

@@ -32,7 +32,7 @@ public:
     // Continues an earlier attempt, and gives the file its name only once its hash is right.
     void download(const HubFile& file, const Path& target) const;
 
-    // Part of a file, which is not kept.
+    // Exactly `size` bytes of a file, which are not kept.
     std::string read(const HubFile& file, Bytes offset, Bytes size) const;
 
 private:

@@ -24,11 +24,7 @@ ModelOutline outline_config(const Fields& config, const std::string& name, const
 ModelOutline outline_hub(const std::string& name, const std::string& format) {
     check_repository_name(name);
     const HubRepository repository(name);
-    std::vector<GgufHeader> headers;
-    for (const HubFile& part : choose_gguf(repository, format)) {
-        const auto read = [&](Bytes offset, Bytes size) { return repository.read(part, offset, size); };
-        headers.push_back(read_gguf_header(read, part.size, name + "/" + part.path));
-    }
+    const std::vector<GgufHeader> headers = read_gguf_headers(repository, choose_gguf(repository, format));
     if (!headers.empty()) {
         ModelOutline outline{spec_from_gguf(headers), "", name, true};
         if (!format.empty()) outline.repository += ":" + format;
