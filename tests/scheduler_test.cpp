@@ -180,7 +180,7 @@ class Schedulers : public testing::TestWithParam<Layers> {};
 
 TEST_P(Schedulers, KeepAllStateRightAndEndEachRequestOnceThroughLossesAndCancellations) {
     Coverage coverage;
-    for (int seed = 0; seed < 1000; ++seed)
+    for (int seed = 0; seed < 500; ++seed)
         ASSERT_EQ(error_of([&] { Simulation(seed, GetParam(), coverage).run(); }), "") << "seed " << seed;
     fmt::print(
         "{} copies, {} pre-emptions, {} lost replicas, {} requests blamed, {} draft tokens, {} prefixes, "

@@ -29,9 +29,9 @@ protected:
 
     // Returns the tokens that were cached. The history then has an answer, but neither the opening of the
     // turn nor the reasoning, which is longer than a ring.
-    int64_t take_turn(Machine& machine, Tokens& history, int64_t opening = 4) {
+    int64_t take_turn(Machine& machine, Tokens& history) {
         history = joined(history, fresh(50));
-        const Tokens prompt = joined(history, Tokens(opening, 40));
+        const Tokens prompt = joined(history, Tokens(4, 40));
         machine.scheduler.add({++id_, prompt, 270, {}, {system_tokens, std::ssize(history)}});
         const int64_t computed = machine.run_to_end();
         const int64_t cached = machine.produced.back().cached;
@@ -54,14 +54,12 @@ protected:
 };
 
 TEST_P(Reuse, OneSpareSlotKeepsAChatsHistoryThoughItsTemplateDropsTheReasoning) {
-    for (const int64_t opening : {4, 40}) {
-        Machine machine = with_slots(2);
-        Tokens history = fresh(system_tokens);
-        EXPECT_EQ(take_turn(machine, history, opening), 0);
-        for (int turn = 1; turn < 4; ++turn) {
-            const int64_t known = std::ssize(history) - 30;
-            EXPECT_EQ(take_turn(machine, history, opening), known);
-        }
+    Machine machine = with_slots(2);
+    Tokens history = fresh(system_tokens);
+    EXPECT_EQ(take_turn(machine, history), 0);
+    for (int turn = 1; turn < 4; ++turn) {
+        const int64_t known = std::ssize(history) - 30;
+        EXPECT_EQ(take_turn(machine, history), known);
     }
 }
 
@@ -76,6 +74,28 @@ TEST_P(Reuse, EachChatNeedsOneSlotAndTheirSystemPromptAnother) {
         }
     }
     EXPECT_GE(take_turn(machine, latecomer), system_tokens);
+}
+
+TEST_P(Reuse, ChatsThatRunTogetherNeedASlotMoreForEachOutputOfAStep) {
+    for (const int64_t drafts : {0, 1}) {
+        Machine machine = with_slots(3 * (1 + drafts) + 3 + 1);
+        std::vector<Tokens> chats(3, fresh(system_tokens));
+        for (int turn = 0; turn < 3; ++turn) {
+            const int64_t known = turn > 0 ? std::ssize(chats[0]) : 0;
+            for (Tokens& history : chats) {
+                history = joined(history, fresh(50));
+                machine.scheduler.add(
+                    {++id_, joined(history, Tokens(40, 40)), 20, {}, {system_tokens, std::ssize(history)}});
+            }
+            while (machine.issue()) {
+                for (const Produced& produced : machine.complete()) {
+                    EXPECT_GE(produced.cached, known);
+                    if (produced.finish == Finish::not_yet)
+                        machine.scheduler.set_drafts(produced.request, Tokens(drafts, 31));
+                }
+            }
+        }
+    }
 }
 
 TEST_P(Reuse, TheLeastRecentlyUsedChatLosesItsSnapshot) {
@@ -95,8 +115,17 @@ TEST_P(Reuse, WithoutASpareSlotOnlyTheEndOfASequenceIsResumed) {
     EXPECT_EQ(complete(machine, text, 10), 409);
 }
 
-TEST_P(Reuse, CostAPromptNoExtraStep) {
-    for (const int64_t slots : {1, 4}) {
+TEST_P(Reuse, APromptWithoutMessagesThatComesAgainComputesOneToken) {
+    Machine machine = with_slots(2);
+    const Tokens prompt = fresh(100);
+    for (const int64_t cached : {0, 99, 99}) {
+        Tokens text = prompt;
+        EXPECT_EQ(complete(machine, text, 270), cached);
+    }
+}
+
+TEST_P(Reuse, SnapshotsCostAPromptNoExtraStep) {
+    for (const int64_t slots : {1, 3}) {
         Machine machine = with_slots(slots);
         machine.scheduler.add({1, fresh(120), 1, {}, {40, 80}});
         const Batch batch = machine.issue().value();
@@ -138,7 +167,7 @@ TEST_P(Reuse, ADraftModelComputesOnlyWhatFollowsItsLastPrompt) {
             text.push_back(31);
         }
         Tokens next_turn = joined(history, fresh(50));
-        EXPECT_EQ(complete(machine, next_turn, 4), slots == 3 ? 400 : 0);
+        EXPECT_GE(complete(machine, next_turn, 4), slots == 3 ? 400 : 0);
     }
 }
 

@@ -40,9 +40,9 @@ std::vector<Boundary> choose_boundaries(int64_t length, std::span<const int64_t>
         if (position >= few_tokens && position <= length)
             boundaries.push_back({position, position != positions.back()});
     }
-    // The last token of a prompt always runs, so a prompt that comes again resumes before it.
-    if (length - 1 >= (boundaries.empty() ? 0 : boundaries.back().position) + few_tokens)
-        boundaries.insert(boundaries.begin(), {length - 1});
+    // The last token of a prompt always runs, so a prompt that comes again resumes before it. A chat has its
+    // turn for that, and a second snapshot would displace the turn of another.
+    if (boundaries.empty() && length - 1 >= few_tokens) boundaries.push_back({length - 1});
     return boundaries;
 }
 
