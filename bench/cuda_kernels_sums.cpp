@@ -64,9 +64,7 @@ private:
     }
 
     LinkSizes sizes_for(Wire wire) const {
-        ModelConfig config;
-        config.width = width();
-        return {config,
+        return {ModelSpec{.width = width()},
                 {.stages = {{.shards = std::vector<Shard>(members())}},
                  .capacity = {.batch_tokens = large_rows},
                  .wire = wire}};

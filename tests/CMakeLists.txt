@@ -23,7 +23,7 @@ target_precompile_headers(inspan-tests PRIVATE
 # The fuzzer needs clang, so fuzz/run builds it in a folder of its own, from only what the parsers need.
 if(INSPAN_FUZZ)
     set(parsers ../src/server/api/completion_request.cpp ../src/server/boundaries.cpp ../src/server/prompter.cpp)
-    foreach(library base model formats hub topology sharding planner text chat doctor)
+    foreach(library base graph families formats hub topology sharding planner text chat doctor)
         get_target_property(own ${library} SOURCES)
         list(APPEND parsers ${own})
     endforeach()

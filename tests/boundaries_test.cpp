@@ -25,7 +25,7 @@ protected:
     Boundaries() {
         const ModelSpec spec = awkward_spec("llama", "F16");
         write_gguf(folder_ / "model.gguf", spec,
-                   import_vocabulary(REFERENCE_FOLDER "/qwen2", spec.config.vocabulary),
+                   import_vocabulary(REFERENCE_FOLDER "/qwen2", spec.vocabulary),
                    [](TensorId, Range, std::byte*) {});
     }
 

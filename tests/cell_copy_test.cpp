@@ -3,22 +3,19 @@
 #include "backend/ggml/devices.h"
 #include "backend/ggml/executor.h"
 #include "sharding/partition.h"
+#include "sharding/shard.h"
 #include "support/models.h"
 
 namespace inspan::test {
 namespace {
 
 std::vector<float> logits_after(Executor& executor, const Assignment& assignment, const Batch& batch) {
-    const ModelSpec& spec = assignment.model.spec();
-    const Operand hidden{Value::hidden, spec.config.width};
     executor.begin(batch);
-    for (size_t i = 0; i < batch.tokens.size(); ++i)
-        assignment.model.read_floats(spec.embedding, batch.tokens[i],
-                                     executor.host(hidden).subspan(i * hidden.width, hidden.width));
-    executor.upload(hidden);
+    assignment.model.read_embeddings(batch.tokens, executor.host(RankGraph::input));
+    executor.upload(RankGraph::input);
     executor.run(0);
-    executor.download(assignment.program.result);
-    const std::span<const float> logits = executor.host(assignment.program.result);
+    executor.download(assignment.graph.result());
+    const std::span<const float> logits = executor.host(assignment.graph.result());
     return {logits.begin(), logits.end()};
 }
 
@@ -28,9 +25,9 @@ TEST(CellCopy, MovesOrdinaryAndLatentCachesOnBothKindsOfDevice) {
     for (const auto& [type, cache] : {std::pair{"llama", GGML_TYPE_Q8_0}, {"deepseek_v3", GGML_TYPE_F16}}) {
         const ModelFile model(write_model(folder, awkward_spec(type, "F16")));
         const Plan plan{partition(model.spec(), 1, std::vector{1.0}), {16, 3, 8, cache}};
-        const RankProgram program = lower(model.spec(), plan, 0);
+        const RankGraph graph = shard(model.spec(), plan, 0);
         Heartbeat heartbeat;
-        const Assignment assignment{model, program, heartbeat};
+        const Assignment assignment{model, graph, heartbeat};
         for (const auto& executor :
              {make_cpu_executor(assignment, 2), make_gpu_executor(assignment, gpu.get(), {})}) {
             const auto next_at = [&](int64_t cell, std::vector<CellCopy> copies) {

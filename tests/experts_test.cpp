@@ -143,9 +143,9 @@ TEST_F(Experts, MatchWithAQuantisedLatentCacheAndNarrowWires) {
 
 TEST_F(Experts, MatchWhenTheirWeightsDifferInType) {
     ModelSpec spec = awkward_spec("qwen3_moe", "Q4_K_M", k_quant_shape);
-    spec.tensors[spec.layers[0].mlp.experts->up.weight].type = GGML_TYPE_Q8_0;
-    spec.tensors[spec.layers[1].mlp.experts->gate.weight].type = GGML_TYPE_Q4_1;
-    spec.tensors[spec.layers[1].mlp.experts->down.weight].type = GGML_TYPE_Q3_K;
+    tensor_named(spec, "blk.0.ffn_up_exps.weight").type = GGML_TYPE_Q8_0;
+    tensor_named(spec, "blk.1.ffn_gate_exps.weight").type = GGML_TYPE_Q4_1;
+    tensor_named(spec, "blk.1.ffn_down_exps.weight").type = GGML_TYPE_Q3_K;
     EXPECT_LT(
         error_against_libllama(write_model(folder, spec), "--devices cpu:2 --tp 2 --ep 2 --threads 2", 9),
         quantised_limit);
@@ -155,7 +155,7 @@ TEST_F(Experts, MatchWhenTheirWeightsDifferInType) {
 TEST_F(Experts, MatchOnGpusInSlicesThatShareAQuantisationBlock) {
     ModelSpec spec =
         awkward_spec("qwen3_moe", "F16", {{"moe_intermediate_size", 32}, {"num_hidden_layers", 1}});
-    spec.tensors[spec.layers[0].mlp.experts->down.weight].type = GGML_TYPE_Q8_0;
+    tensor_named(spec, "blk.0.ffn_down_exps.weight").type = GGML_TYPE_Q8_0;
     EXPECT_LT(error_against_libllama(write_model(folder, spec),
                                      "--devices Vulkan0,cpu,cpu,Vulkan1 --tp 4 --ep 2 --shares 1,1,1,1", 1),
               gpu_limit);
@@ -180,13 +180,12 @@ TEST_F(Experts, GgufFilesOfOtherConvertersLoadOrSayWhyNot) {
         GgufHeader header = plain;
         for (const auto& [key, value] : metadata.items()) header.metadata["deepseek2." + key] = value;
         header.tensors[tensor] = plain.tensors.at("token_embd.weight");
-        return error_of([&] { EXPECT_EQ(spec_from_gguf({&header, 1}).config.layers, 3); });
+        return error_of([&] { EXPECT_EQ(spec_from_gguf({&header, 1}).layers, 3); });
     };
     EXPECT_EQ(error_with({{"block_count", 4}, {"nextn_predict_layers", 1}}, "blk.3.nextn.enorm.weight"), "");
     EXPECT_EQ(error_with({}, "blk.2.attn_kv_b.weight"), "");
     EXPECT_THAT(error_with({}, "blk.3.nextn.enorm.weight"), HasSubstr("does not use"));
     EXPECT_THAT(error_with({}, "blk.1.ffn_gate.0.weight"), HasSubstr("tensors of its own"));
-    EXPECT_THAT(error_with({}, "blk.1.ffn_gate_up_exps.weight"), HasSubstr("in one tensor"));
     EXPECT_THAT(error_with({{"expert_gating_func", 3}}), HasSubstr("gating function 3"));
     EXPECT_THAT(error_with({{"expert_used_count", 7}}), HasSubstr("cannot be chosen within 2 of 4"));
     EXPECT_THAT(error_with({{"attention.temperature_scale", 0.1}}), HasSubstr("by position"));

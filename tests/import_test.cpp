@@ -67,8 +67,8 @@ INSTANTIATE_TEST_SUITE_P(Import, TinyExpertCheckpoint,
 
 TEST(Import, Fp8BecomesQ80InAFileThatLibllamaReads) {
     const Path imported = import_checkpoint(reference / "deepseek_v3", "deepseek", std::nullopt);
-    const ModelSpec spec = ModelFile(imported).spec();
-    EXPECT_EQ(spec.tensors[spec.layers[1].mlp.experts->gate.weight].type, GGML_TYPE_Q8_0);
+    ModelSpec spec = ModelFile(imported).spec();
+    EXPECT_EQ(tensor_named(spec, "blk.1.ffn_gate_exps.weight").type, GGML_TYPE_Q8_0);
     expect_recorded_answer(imported, read_json(reference / "deepseek_v3.json"), "--devices cpu", 4e-3);
     EXPECT_LT(error_against_libllama(imported, "--devices cpu"), 4e-3);
 }

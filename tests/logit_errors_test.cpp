@@ -73,8 +73,8 @@ TEST(LogitErrors, AMissingRowOrAReferenceThatIsNotFinitePassesNothing) {
     EXPECT_THAT(error_of([&] { compare_logits({{1, 0}}, reference); }), HasSubstr("3 were expected"));
 }
 
-bool same_choice(const ExpertConfig& experts, const std::vector<float>& first,
-                 const std::vector<float>& second, const float* bias) {
+bool same_choice(const Routing& experts, const std::vector<float>& first, const std::vector<float>& second,
+                 const float* bias) {
     std::array<std::vector<float>, 2> routes{std::vector<float>(2 * experts.active),
                                              std::vector<float>(2 * experts.active)};
     route_token(experts, first.data(), bias, routes[0].data());
@@ -88,7 +88,7 @@ TEST(RoutingMargin, IsSmallWheneverNoiseChangesTheChoiceAndSeldomOtherwise) {
     std::mt19937 random(1);
     std::normal_distribution<float> normal;
     for (const std::string type : {"mixtral", "deepseek_v2", "deepseek_v3"}) {
-        ExpertConfig experts = awkward_spec(type, "F32").config.experts;
+        Routing experts = awkward_spec(type, "F32").experts;
         if (type == "deepseek_v2") std::tie(experts.groups, experts.active_groups) = std::pair(4, 2);
         std::vector<float> logits(experts.count);
         std::vector<float> bias(experts.count);

@@ -86,8 +86,8 @@ TEST(Logits, MatchInEveryTypeThatGgmlHas) {
         if (!is_weight_type(type)) continue;
         // Only two tensors, since the coarsest types take long to encode: one cut by rows, one by columns.
         ModelSpec spec = awkward_spec("llama", "F16", shape);
-        spec.tensors[std::get<AttentionBlock>(spec.layers[0].attention).value.weight].type = type;
-        spec.tensors[std::get<AttentionBlock>(spec.layers[0].attention).output.weight].type = type;
+        tensor_named(spec, "blk.0.attn_v.weight").type = type;
+        tensor_named(spec, "blk.0.attn_output.weight").type = type;
         EXPECT_LT(error_against_libllama(write_model(folder, spec), "--devices cpu:2 --tp 2", 9),
                   quantised_limit)
             << ggml_type_name(type);
@@ -144,7 +144,7 @@ TEST(GpuLogits, MatchWhenAGpuWorksWithACpu) {
 TEST(GpuLogits, MatchWhenTheDeviceLacksAnOperation) {
     const Folder folder;
     ModelSpec spec = awkward_spec("llama", "F16", {{"hidden_size", 256}, {"head_dim", 20}});
-    spec.tensors[spec.layers[1].mlp.dense->up.weight].type = GGML_TYPE_TQ2_0;
+    tensor_named(spec, "blk.1.ffn_up.weight").type = GGML_TYPE_TQ2_0;
     const std::string model = write_model(folder, spec);
     const Generated generated = generate(model, random_tokens(7, 300), 3, "--devices Vulkan0");
     EXPECT_THAT(generated.err, HasSubstr("has no kernel for TQ2_0"));

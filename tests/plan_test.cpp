@@ -1,10 +1,12 @@
-// Partitioning and lowering, over random models and splits.
+// Partitioning and sharding, over random models and splits.
 #include <random>
 
 #include "formats/quant.h"
 #include "hub/catalog.h"
+#include "ops/ops.h"
+#include "sharding/float_memory.h"
 #include "sharding/partition.h"
-#include "sharding/program.h"
+#include "sharding/shard.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -15,7 +17,7 @@ Plan even_plan(const ModelSpec& spec, int tp, int pp) {
 }
 
 ModelSpec catalog_spec(const char* name, const char* quant = "Q4_K_M") {
-    ModelSpec spec = describe(*find_catalog_model(name));
+    ModelSpec spec = find_catalog_model(name).value();
     assign_types(spec, quant_named(quant));
     return spec;
 }
@@ -42,23 +44,38 @@ bool covers(std::vector<Patch> patches, int64_t rows, int64_t columns) {
     return row == rows;
 }
 
-using Exchange = std::pair<std::optional<Operand>, std::optional<Transfer>>;
+using Exchange = std::tuple<std::string_view, Rows, int64_t>;
 
 // Sends never block, so ranks that make the same exchanges in the same order cannot deadlock, provided
 // that none waits for a dispatch before it has made its own.
-std::vector<Exchange> exchanges_of(const RankProgram& program) {
+std::vector<Exchange> exchanges_of(const RankGraph& graph) {
     std::vector<Exchange> exchanges;
     int due = 0;
-    for (const Segment& segment : program.segments) {
-        EXPECT_FALSE(segment.reduced && segment.transfer);
-        if (segment.reduced || segment.transfer) exchanges.emplace_back(segment.reduced, segment.transfer);
-        if (!segment.transfer || segment.transfer->kind == Transfer::Kind::gather) continue;
-        constexpr std::array order{Transfer::Kind::dispatch, Transfer::Kind::collect,
-                                   Transfer::Kind::combine};
-        EXPECT_EQ(segment.transfer->kind, order[due++ % 3]);
+    for (const RankNode& node : graph.nodes) {
+        if (!node.op->is_collective()) continue;
+        EXPECT_EQ(&graph[graph.collective(exchanges.size())], &node);
+        exchanges.emplace_back(node.op->name(), node.rows, node.width);
+        if (node.as<ops::AllReduce>() != nullptr || node.as<ops::Gather>() != nullptr) continue;
+        EXPECT_EQ(node.op->name(), (std::array{"dispatch", "collect", "combine"}[due++ % 3]));
     }
     EXPECT_EQ(due % 3, 0);
     return exchanges;
+}
+
+// A norm across heads needs a third, and so do Gemma's experts, which are normed apart from the MLP.
+int64_t sums_in_layer(const ModelSpec& spec) {
+    return spec.architecture == "minimax-m2" || (spec.architecture == "gemma4" && spec.experts.count > 0) ? 3
+                                                                                                          : 2;
+}
+
+void add_patches(const ModelSpec& spec, const Slice& slice, std::vector<Patch>& patches) {
+    for (const Range columns : slice.columns) {
+        if (columns.begin % ggml_blck_size(slice.type) != 0)
+            ADD_FAILURE() << "a block of " << spec.tensors[slice.tensor].name << " is cut";
+        for (int64_t i = 0; i < slice.matrices.size(); ++i) {
+            for (const Range rows : slice.rows) patches.push_back({slice.stored_rows(i, rows), columns});
+        }
+    }
 }
 
 // Returns the bytes of the fullest rank.
@@ -69,30 +86,25 @@ Bytes expect_sound(const ModelSpec& spec, const Plan& plan) {
     std::vector<Exchange> first_members;
     Bytes fullest = 0;
     for (int rank = 0; rank < plan.ranks(); ++rank) {
-        const RankProgram program = lower(spec, plan, rank);
-        const std::vector<Exchange> exchanges = exchanges_of(program);
+        const RankGraph graph = shard(spec, plan, rank);
+        const std::vector<Exchange> exchanges = exchanges_of(graph);
         if (rank % plan.tp() == 0) first_members = exchanges;
         EXPECT_TRUE(exchanges == first_members) << "rank " << rank;
         if (plan.form == ExpertForm::mirrored) {
             EXPECT_EQ(std::ssize(exchanges),
-                      plan.tp() == 1 ? 0 : 2 * plan.stages[rank / plan.tp()].layers.size());
+                      plan.tp() == 1 ? 0 : sums_in_layer(spec) * plan.stages[rank / plan.tp()].layers.size());
         }
         // What a stage hands on is what the next one waits for.
         if (rank + plan.tp() < plan.ranks()) {
-            EXPECT_EQ(program.result, (Operand{Value::hidden, spec.config.width}));
+            EXPECT_EQ(graph.max_bytes(graph.result()), graph.max_bytes(RankGraph::input));
         }
-        for (const Slice& slice : program.slices) {
-            if (slice.columns.begin % ggml_blck_size(spec.tensors[slice.tensor].type) != 0)
-                ADD_FAILURE() << "a block is cut";
-            for (int64_t i = 0; i < slice.matrices; ++i)
-                held[slice.tensor].push_back({slice.stored_rows(i), slice.columns});
-        }
-        fullest = std::max(fullest, program.weight_bytes() + program.kv_bytes() + program.activation_bytes());
+        for (const Slice& slice : graph.slices) add_patches(spec, slice, held[slice.tensor]);
+        fullest = std::max(fullest, graph.weight_bytes() + graph.state.bytes() + activation_bytes(graph));
     }
     for (TensorId id = 0; id < std::ssize(spec.tensors); ++id) {
         const TensorSpec& tensor = spec.tensors[id];
         if (id == spec.embedding && id != spec.head) continue;
-        EXPECT_TRUE(covers(held[id], tensor.matrices() * tensor.rows, tensor.columns)) << tensor.name;
+        EXPECT_TRUE(covers(held[id], tensor.matrices * tensor.rows, tensor.columns)) << tensor.name;
     }
     return fullest;
 }
@@ -115,7 +127,7 @@ TEST(Plan, RandomLayoutsHoldEveryWeightAndAgreeOnTheirExchanges) {
                           {"first_k_dense_replace", from(0, layers)}});
         }
         ModelSpec spec = awkward_spec(types[trial % 6], from(0, 2) == 0 ? "F16" : "Q4_K_M", shape);
-        if (spec.config.is_latent() && from(0, 1) == 1) spec = with_joined_expansions(spec);
+        if (spec.state.latent && from(0, 1) == 1) spec = with_joined_expansions(spec);
         const ExpertForm form =
             experts > 0 && from(0, 2) == 0 ? ExpertForm::data_parallel_attention : ExpertForm::mirrored;
         const int tp = form == ExpertForm::data_parallel_attention ? from(2, experts) : from(1, heads);
@@ -164,7 +176,7 @@ TEST(Plan, SplitSequencesHoldTheLatentCacheOnce) {
                         .ep = 8,
                         .form = form};
         const Bytes whole = int64_t{61} * 576 * 2 * 1024 * 8;
-        EXPECT_EQ(lower(spec, plan, 3).kv_bytes(),
+        EXPECT_EQ(shard(spec, plan, 3).state.bytes(),
                   form == ExpertForm::data_parallel_attention ? whole / 8 : whole);
     }
 }
@@ -172,8 +184,8 @@ TEST(Plan, SplitSequencesHoldTheLatentCacheOnce) {
 TEST(Plan, MlpSharesEvenOutUnequalHeads) {
     const ModelSpec spec = catalog_spec("llama-3.1-70b");
     const Plan plan = even_plan(spec, 3, 1);
-    EXPECT_NE(plan.stages[0].shards[0].query_heads.size(), plan.stages[0].shards[2].query_heads.size());
-    EXPECT_NEAR(double(lower(spec, plan, 0).weight_bytes()) / double(lower(spec, plan, 2).weight_bytes()), 1,
+    EXPECT_NE(plan.stages[0].shards[0][axes::heads].size(), plan.stages[0].shards[2][axes::heads].size());
+    EXPECT_NEAR(double(shard(spec, plan, 0).weight_bytes()) / double(shard(spec, plan, 2).weight_bytes()), 1,
                 0.03);
 }
 
@@ -185,10 +197,10 @@ TEST(Plan, StagesCountTheOutputHead) {
 TEST(Plan, RefusesGapsAndStraddledGroups) {
     const ModelSpec spec = awkward_spec("llama", "F16");
     Plan plan = even_plan(spec, 2, 1);
-    ++plan.stages[0].shards[1].channels.begin;
+    ++plan.stages[0].shards[1].parts[axes::channels].begin;
     EXPECT_THAT(error_of([&] { check_plan(spec, plan); }), HasSubstr("352 MLP channels"));
     plan = even_plan(spec, 2, 1);
-    plan.stages[0].shards[0].query_heads.end = plan.stages[0].shards[1].query_heads.begin = 4;
+    plan.stages[0].shards[0].parts[axes::heads].end = plan.stages[0].shards[1].parts[axes::heads].begin = 4;
     EXPECT_THAT(error_of([&] { check_plan(spec, plan); }), HasSubstr("straddle"));
 }
 

@@ -7,9 +7,10 @@
 #include "backend/ggml/nccl_sum.h"
 #include "comm/group.h"
 #include "engine/ggml_sums.h"
-#include "engine/overlap.h"
+#include "engine/interpreter.h"
 #include "kernels/wire_codec.h"
 #include "sharding/partition.h"
+#include "sharding/shard.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -217,15 +218,13 @@ bool add_on_gpus(ggml_tensor** tensors) {
 TEST(DeviceSums, KeepTheNarrowWireAndTheOverlap) {
     const Folder folder;
     const ModelFile model(write_model(folder, awkward_spec("qwen2", "F16")));
-    const ModelConfig& config = model.spec().config;
-    const std::vector<Token> tokens = random_tokens(2 * least_narrowed_rows, config.vocabulary);
+    const ModelSpec& spec = model.spec();
+    const std::vector<Token> tokens = random_tokens(2 * least_narrowed_rows, spec.vocabulary);
     Plan plan{partition(model.spec(), 2, std::vector{1.0, 1.0}, 1, ExpertForm::mirrored),
               {page_cells, 1, std::ssize(tokens), GGML_TYPE_F16, 1},
               Wire::bf16};
     plan.overlap_from = 2;
     const Step step{{tokens, {{.tokens = std::ssize(tokens), .wants_logits = true}}}, {Draw{}}};
-    std::vector<float> hidden(tokens.size() * config.width);
-    model.read_embeddings(tokens, hidden);
 
     int64_t narrow_sums = 0;
     DeviceReducer reducer(2, [&](ggml_tensor** tensors) {
@@ -235,23 +234,27 @@ TEST(DeviceSums, KeepTheNarrowWireAndTheOverlap) {
     const std::vector<Device> devices = find_devices("Vulkan0,Vulkan1", 0, 0);
     const std::array gpus{open_gpu(devices[0]), open_gpu(devices[1])};
     Mailboxes mailboxes(2);
-    std::vector<float> logits(config.vocabulary);
+    std::vector<float> logits(spec.vocabulary);
     on_each_rank(2, [&](int member) {
-        const RankProgram program = lower(model.spec(), plan, member);
+        const RankGraph graph = shard(spec, plan, member);
         Heartbeat heartbeat;
-        const auto executor =
-            make_gpu_executor({model, program, heartbeat}, gpus[member].get(),
-                              {.of_halves = sum_on_gpus(reducer, member), .narrows = true}, {member, 2});
-        Endpoint first(mailboxes, member), second(mailboxes, member, 1);
-        Group group(first, {0, 2}, plan.wire);
+        const Assignment assignment{model, graph, heartbeat};
+        std::array endpoints{Endpoint(mailboxes, member), Endpoint(mailboxes, member, 1)};
         Timeline timeline(false);
-        Overlap overlap(program, *executor, group, second, {0, 2}, plan.wire, timeline);
-        std::ranges::copy(overlap.run(step, hidden).back()->host(program.result),
-                          logits.begin() + program.vocabulary.begin);
-        EXPECT_EQ(first.sent_bytes() + second.sent_bytes(), 0);
+        Interpreter interpreter(
+            assignment, plan,
+            make_gpu_executor(assignment, gpus[member].get(),
+                              {.of_halves = sum_on_gpus(reducer, member), .narrows = true}, {member, 2}),
+            endpoints, timeline);
+        const std::vector<Executor*> halves = interpreter.begin(step);
+        for (Executor* half : halves)
+            model.read_embeddings(half->batch().tokens, half->host(RankGraph::input));
+        interpreter.run();
+        std::ranges::copy(halves.at(1)->host(graph.result()), logits.begin() + graph.vocabulary.begin);
+        EXPECT_EQ(endpoints[0].sent_bytes() + endpoints[1].sent_bytes(), 0);
     });
     // Both halves have two in each layer, but only one row goes on from the last attention.
-    EXPECT_GE(narrow_sums, 2 * 2 * (config.layers - 1));
+    EXPECT_GE(narrow_sums, 2 * 2 * (spec.layers - 1));
     EXPECT_LT(relative_error(logits, reference_logits(model.path(), tokens, 1).rows[0]), gpu_limit);
 }
 

@@ -20,7 +20,7 @@ TEST(TextStream, NeverSplitsACharacter) {
 TEST(Tokenizer, TakesAVeryLongWordOrRefusesIt) {
     const Folder folder;
     const ModelSpec spec = awkward_spec("llama", "F16");
-    Vocabulary vocabulary = import_vocabulary(REFERENCE_FOLDER "/qwen2", spec.config.vocabulary);
+    Vocabulary vocabulary = import_vocabulary(REFERENCE_FOLDER "/qwen2", spec.vocabulary);
     vocabulary.splitter = "deepseek-v3";
     write_gguf(folder / "model.gguf", spec, vocabulary, [](TensorId, Range, std::byte*) {});
     const Tokenizer tokenizer{ModelFile(folder / "model.gguf")};

@@ -1,4 +1,4 @@
-// Runs a RankProgram on one device. What happens between devices is the caller's job, unless it says
+// Runs a RankGraph on one device. What happens between devices is the caller's job, unless it says
 // otherwise.
 #pragma once
 
@@ -9,8 +9,8 @@
 #include "base/batch.h"
 #include "base/error.h"
 #include "formats/model_file.h"
+#include "ops/ops.h"
 #include "sharding/batch_part.h"
-#include "sharding/program.h"
 #include "text/sampler.h"
 
 namespace inspan {
@@ -24,7 +24,7 @@ struct Heartbeat {
 // What an executor is built from. All of it must outlive the executor.
 struct Assignment {
     const ModelFile& model;
-    const RankProgram& program;
+    const RankGraph& graph;
     Heartbeat& heartbeat;
 };
 
@@ -37,6 +37,19 @@ struct RowCounts {
 
     int64_t operator[](Rows rows) const {
         return std::array{all, outputs, received, gathered}[static_cast<size_t>(rows)];
+    }
+};
+
+// The most that passes through the host at once, for a backend whose values are elsewhere.
+struct HostMemory {
+    Bytes rows_bytes;
+    Bytes routes_bytes = 0;
+
+    explicit HostMemory(const RankGraph& graph)
+        : rows_bytes(std::max(graph.max_bytes(RankGraph::input), graph.max_bytes(graph.result()))) {
+        for (ValueId id = 0; id < graph.size(); ++id) {
+            if (holds_routes(graph[id])) routes_bytes = std::max(routes_bytes, graph.max_bytes(id));
+        }
     }
 };
 
@@ -71,13 +84,16 @@ public:
     // with cells counted from the start of its arena, and `gathered` counts the outputs of the whole stage.
     void begin(const Batch& batch, int64_t gathered = 0, const StepContext& context = {}) {
         context_ = context;
+        batch_ = &batch;
         rows_ = {std::ssize(batch.tokens), batch.outputs(), 0, gathered};
         start(batch);
     }
     void set_received(int64_t tokens) { rows_.received = tokens; }
+    const Batch& batch() const { return *batch_; }
     const RowCounts& rows() const { return rows_; }
     const StepContext& context() const { return context_; }
 
+    // All of it but its collective.
     virtual void run(size_t segment) = 0;
     // Whether `run` returns before its work is done, and a wait for that work.
     virtual bool is_asynchronous() const { return false; }
@@ -87,20 +103,21 @@ public:
     // cache. Returns false if there are no more worth bringing.
     virtual bool read_ahead() { return false; }
 
-    // Another executor on the same weights and KV pool, with activations of its own, for the same thread.
+    // Another executor on the same weights and state, with activations of its own, for the same thread.
     virtual std::unique_ptr<Executor> second_stream() = 0;
     // Whether a step of that size should not run in halves, whatever the plan says.
     virtual bool prefers_whole(int64_t /*tokens*/) const { return false; }
 
-    // Host memory for an operand at this step's size. All operands but the routes may share it.
-    virtual std::span<float> host(const Operand& operand) = 0;
+    // Host memory, at this step's size, for the graph's input or result, or what a collective takes or gives.
+    // All but routes may share it, and a sum shares its term's.
+    virtual std::span<float> host(ValueId value) = 0;
     // Copy between the device and that memory; a download waits for the work before it.
-    virtual void upload(const Operand& /*operand*/) {}
-    virtual void download(const Operand& /*operand*/) {}
+    virtual void upload(ValueId /*value*/) {}
+    virtual void download(ValueId /*value*/) {}
 
     // Sums over the stage without the host, if the backend can. All ranks get the same answer.
-    virtual bool reduce_on_device(const Operand& /*operand*/) { return false; }
-    // Whether `run` also makes the transfers.
+    virtual bool reduce_on_device(ValueId /*sum*/) { return false; }
+    // Whether `run` also does the other collectives.
     virtual bool exchanges_on_device() const { return false; }
     // By those two ways, since loading. Any thread may ask.
     Bytes sent_on_device() const { return sent_on_device_; }
@@ -115,6 +132,7 @@ protected:
 private:
     virtual void start(const Batch& batch) = 0;
 
+    const Batch* batch_ = nullptr;
     RowCounts rows_;
     StepContext context_;
 };

@@ -11,7 +11,7 @@ namespace {
 constexpr float excluded = -INFINITY;
 constexpr float lowest_score = -1e30F;
 
-void score(const ExpertConfig& experts, const float* logits, std::span<float> scores) {
+void score(const Routing& experts, const float* logits, std::span<float> scores) {
     if (experts.sigmoid) {
         for (size_t i = 0; i < scores.size(); ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
         return;
@@ -22,7 +22,7 @@ void score(const ExpertConfig& experts, const float* logits, std::span<float> sc
     for (float& value : scores) value /= total;
 }
 
-void exclude_worst_groups(const ExpertConfig& experts, std::span<float> merits) {
+void exclude_worst_groups(const Routing& experts, std::span<float> merits) {
     const int64_t size = experts.count / experts.groups;
     std::vector<std::pair<float, int64_t>> groups;
     for (int64_t group = 0; group < experts.groups; ++group) {
@@ -58,7 +58,7 @@ double keep_winners(std::vector<Contender>& contenders, int64_t places) {
 }
 
 // Leaves the experts of the best groups, and returns the gap between groups.
-double keep_winning_groups(const ExpertConfig& experts, std::vector<Contender>& contenders) {
+double keep_winning_groups(const Routing& experts, std::vector<Contender>& contenders) {
     const int64_t size = experts.count / experts.groups;
     std::vector<Contender> groups;
     for (int64_t group = 0; group < experts.groups; ++group) {
@@ -80,7 +80,7 @@ double keep_winning_groups(const ExpertConfig& experts, std::vector<Contender>& 
 
 }  // namespace
 
-void route_token(const ExpertConfig& experts, const float* logits, const float* bias, float* routes) {
+void route_token(const Routing& experts, const float* logits, const float* bias, float* routes) {
     thread_local std::vector<float> scratch;
     scratch.resize(2 * experts.count);
     const std::span<float> scores = std::span(scratch).first(experts.count);
@@ -101,7 +101,7 @@ void route_token(const ExpertConfig& experts, const float* logits, const float* 
     for (float& weight : weights) weight *= experts.scale / total;
 }
 
-double routing_margin(const ExpertConfig& experts, const float* logits, const float* bias) {
+double routing_margin(const Routing& experts, const float* logits, const float* bias) {
     const double size =
         std::sqrt(std::inner_product(logits, logits + experts.count, logits, 0.0) / experts.count);
     if (!std::isfinite(size)) return INFINITY;

@@ -5,17 +5,17 @@
 #include <vector>
 
 #include "base/range.h"
-#include "model/config.h"
+#include "graph/routing.h"
 
 namespace inspan {
 
-// Writes one token's row of Value::routes. `bias` may be null. Of equal scores the first is taken.
-void route_token(const ExpertConfig& experts, const float* logits, const float* bias, float* routes);
+// Writes one token's row of an ops::Route. `bias` may be null. Of equal scores the first is taken.
+void route_token(const Routing& experts, const float* logits, const float* bias, float* routes);
 
 // How near that choice is to a tie between two experts, or two groups: the noise in each logit, as a fraction
 // of the logits' root mean square, at which the gap between them is one standard deviation. Infinite if there
 // is no choice to make, or a logit is not finite.
-double routing_margin(const ExpertConfig& experts, const float* logits, const float* bias);
+double routing_margin(const Routing& experts, const float* logits, const float* bias);
 
 // One token's use of one expert.
 struct Visit {

@@ -31,6 +31,7 @@ public:
     Fields(const Json& object, std::string origin);
 
     const std::string& origin() const { return origin_; }
+    const Json& json() const { return *object_; }
     bool has(std::string_view key) const { return !value(key).is_null(); }
     const Json& value(std::string_view key) const;
 

@@ -18,11 +18,10 @@ struct BenchOptions {
 void bench(const BenchOptions& options) {
     if (options.model.empty()) throw bad_input("bench needs a model, such as synthetic:llama-3.2-1b");
     const ModelFile model(locate_model(parse_model_name(options.model)));
-    const Placement placement = with_workload(with_saved_plan(options.placement, model.spec()),
-                                              options.workload, model.spec().config);
+    const Placement placement =
+        with_workload(with_saved_plan(options.placement, model.spec()), options.workload, model.spec());
     Deployment deployment(model, placement, Deployment::Prediction::wanted);
-    const Measurement measurement =
-        measure_speed(deployment, options.workload, model.spec().config.vocabulary);
+    const Measurement measurement = measure_speed(deployment, options.workload, model.spec().vocabulary);
     deployment.save_trace();
     const Estimate& predicted = deployment.predicted();
     Json json = summary_json(model.spec(), deployment, measurement);

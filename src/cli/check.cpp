@@ -72,7 +72,7 @@ public:
         take_reference(
             users_of_replica(std::ranges::max(splits, {}, [&](Split of) { return users_of_replica(of); })));
         CheckedModel checked{
-            fmt::format("{}: {}, {}", spec.config.name, describe_types(spec), format_bytes(spec.bytes()))};
+            fmt::format("{}: {}, {}", spec.name, describe_types(spec), format_bytes(spec.bytes()))};
         for (const Split split : splits) checked.trials.push_back(try_split(split));
         return checked;
     }
@@ -86,7 +86,7 @@ private:
     Placement with_users(Placement placement, int64_t users) const {
         Workload workload = options_.workload;
         workload.users = users;
-        return with_workload(std::move(placement), workload, model_.spec().config);
+        return with_workload(std::move(placement), workload, model_.spec());
     }
 
     int64_t rows() const { return std::min(compared_rows, options_.workload.output_tokens); }
@@ -95,8 +95,8 @@ private:
         // Refuses a context that is too short, before any work is done.
         const Demand demand = with_users(options_.placement, users).demand;
         note("running the reference on the CPU");
-        sequences_ = random_prompts(users, options_.workload.prompt_tokens + rows() - 1,
-                                    model_.spec().config.vocabulary, 2);
+        sequences_ =
+            random_prompts(users, options_.workload.prompt_tokens + rows() - 1, model_.spec().vocabulary, 2);
         reference_ = cpu_reference(model_, sequences_, rows(), demand.cache_type);
     }
 
@@ -132,7 +132,7 @@ private:
         for (int replica = 0; replica < split.dp; ++replica)
             judge(logits_of(deployment.replica(replica), sequences, rows()), replica, trial);
         trial.verdict = *trial.error <= trial.limit ? Verdict::right : Verdict::wrong;
-        trial.measured = measure_speed(deployment, demand.workload, model_.spec().config.vocabulary);
+        trial.measured = measure_speed(deployment, demand.workload, model_.spec().vocabulary);
     }
 
     void judge(const std::vector<Logits>& logits, int replica, Trial& trial) const {

@@ -38,7 +38,7 @@ double error_limit(const ModelSpec& spec, const Plan& plan, const std::vector<De
     const bool quantised = std::ranges::any_of(
         spec.tensors, [](const TensorSpec& tensor) { return ggml_is_quantized(tensor.type); });
     // The error of a sum in 16 bits grows with its length.
-    const double ggml_error = std::clamp(1e-6 * static_cast<double>(spec.config.width), 5e-4, 8e-3);
+    const double ggml_error = std::clamp(1e-6 * static_cast<double>(spec.width), 5e-4, 8e-3);
     double limit = 1e-5;
     const auto allow = [&](bool applies, double error) { limit = std::max(limit, applies ? error : 0); };
     allow(plan.wire == Wire::bf16, 1e-4);
@@ -46,7 +46,7 @@ double error_limit(const ModelSpec& spec, const Plan& plan, const std::vector<De
     allow(plan.wire == Wire::q8, 1e-3);
     allow(quantised, 4e-3);
     allow(!std::ranges::all_of(devices, rounds_like_the_cpu), quantised ? 8e-3 : ggml_error);
-    allow(quantised && spec.config.is_latent(), 1.2e-2);
+    allow(quantised && spec.state.latent, 1.2e-2);
     return limit;
 }
 

@@ -55,10 +55,10 @@ void add_length_options(Command& command, Workload& workload) {
                    fmt::format("Of each sequence (default: {})", workload.output_tokens));
 }
 
-Placement with_workload(Placement placement, const Workload& workload, const ModelConfig& config) {
+Placement with_workload(Placement placement, const Workload& workload, const ModelSpec& spec) {
     Demand& demand = placement.demand;
     demand.workload = workload;
-    check_fits_context(demand, config);
+    check_fits_context(demand, spec);
     demand.context = std::max(demand.context, workload.prompt_tokens + workload.output_tokens);
     return placement;
 }

@@ -15,7 +15,7 @@ Sequences random_prompts(int64_t count, int64_t tokens, int64_t vocabulary, int6
 void add_length_options(Command& command, Workload& workload);
 
 // With room for the workload, or an error if the context cannot hold it.
-Placement with_workload(Placement placement, const Workload& workload, const ModelConfig& config);
+Placement with_workload(Placement placement, const Workload& workload, const ModelSpec& spec);
 
 // All prompts, and then all decoding.
 Measurement measure_speed(Deployment& deployment, const Workload& workload, int64_t vocabulary);

@@ -75,6 +75,9 @@ void add_split_options(Command& command, Demand& demand) {
     command.number("--overlap-from", demand.overlap_from, 0, 65536,
                    "Steps of this many tokens sum one half while the other computes; 0 for none");
     command.number("--batch-tokens", demand.batch_tokens, 1, 65536, "The most tokens in one step");
+    command.number(
+        "--snapshots", demand.snapshots, 0, 65536,
+        "Kept of windows and recurrent state, for later prompts (default: one more than the users)");
 }
 
 void add_timeout_option(Command& command, Placement& placement) {
@@ -95,9 +98,9 @@ void add_placement_options(Command& command, Placement& placement) {
                  "A plan that `inspan plan --save` wrote, in place of these");
 }
 
-void check_fits_context(const Demand& demand, const ModelConfig& config) {
+void check_fits_context(const Demand& demand, const ModelSpec& spec) {
     const int64_t tokens = demand.workload.prompt_tokens + demand.workload.output_tokens;
-    const int64_t limit = demand.context > 0 ? demand.context : config.context;
+    const int64_t limit = demand.context > 0 ? demand.context : spec.context;
     if (tokens > limit)
         throw bad_input("the prompt and the output have {} tokens, beyond the context of {}", tokens, limit);
 }

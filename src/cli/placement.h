@@ -17,6 +17,6 @@ void add_trace_option(Command& command, Placement& placement);
 void add_placement_options(Command& command, Placement& placement);
 
 // Throws if a request of the workload is longer than --context, or else than the model's own limit.
-void check_fits_context(const Demand& demand, const ModelConfig& config);
+void check_fits_context(const Demand& demand, const ModelSpec& spec);
 
 }  // namespace inspan

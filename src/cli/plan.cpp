@@ -57,17 +57,17 @@ Topology find_topology(const PlanOptions& options, const HardwareCatalog& catalo
 }
 
 // A request that the user did not state shrinks to the context; one that they did must fit it.
-Demand complete_demand(const PlanOptions& options, const ModelConfig& config) {
+Demand complete_demand(const PlanOptions& options, const ModelSpec& spec) {
     Demand demand = options.placement.demand;
     Workload& workload = demand.workload;
-    const int64_t limit = demand.context > 0 ? demand.context : config.context;
+    const int64_t limit = demand.context > 0 ? demand.context : spec.context;
     workload.prompt_tokens = options.prompt_tokens.value_or(
         std::clamp<int64_t>(limit - options.output_tokens.value_or(limit / 3), 1, workload.prompt_tokens));
     workload.output_tokens = options.output_tokens.value_or(
         std::clamp<int64_t>(limit - workload.prompt_tokens, 1, workload.output_tokens));
     const int64_t tokens = workload.prompt_tokens + workload.output_tokens;
-    check_fits_context(demand, config);
-    if (demand.context == 0) demand.context = default_context(config, tokens);
+    check_fits_context(demand, spec);
+    if (demand.context == 0) demand.context = default_context(spec, tokens);
     return demand;
 }
 
@@ -105,7 +105,7 @@ void plan(const PlanOptions& options) {
     if (!backend.empty() && !engine.is_inspan())
         throw bad_input("--backend chooses among inspan's own, so it means nothing for {}", engine.name);
     const ModelOutline model = outline_model(options.model, options.format);
-    const Demand demand = complete_demand(options, model.spec.config);
+    const Demand demand = complete_demand(options, model.spec);
     Topology topology = find_topology(options, catalog);
     if (engine.is_inspan()) suit_backends(topology, model.spec, backend);
     if (!engine.is_inspan() && topology.devices[0].is_measured())
@@ -129,7 +129,7 @@ void plan(const PlanOptions& options) {
     } else {
         fits ? print(commands) : log_line(format_report(report));
     }
-    if (!fits) throw does_not_fit("{} does not fit", model.spec.config.name);
+    if (!fits) throw does_not_fit("{} does not fit", model.spec.name);
 }
 
 Goal goal_named(const std::string& name) {

@@ -78,7 +78,7 @@ public:
     void answer_once() {
         const std::vector<Token> prompt =
             options_.prompt_ids
-                ? parse_token_ids(*options_.prompt_ids, model_.spec().config.vocabulary)
+                ? parse_token_ids(*options_.prompt_ids, model_.spec().vocabulary)
                 : add_turn(options_.prompt ? *options_.prompt : read_text("/dev/stdin", max_prompt_bytes));
         start(std::ssize(prompt));
         generate(prompt);
@@ -101,7 +101,7 @@ public:
         is_chatting_ = true;
         start(1);
         note("Chatting with {}. Ctrl-C stops an answer, /clear starts over, and Ctrl-D ends.",
-             model_.spec().config.name);
+             model_.spec().name);
         for (std::string line; std::fputs("\n> ", stderr), std::getline(std::cin, line);) {
             if (trim(line) == "/clear") {
                 messages_.resize(options_.system ? 1 : 0);
@@ -150,8 +150,8 @@ private:
         if (prompt_tokens < context_) return;
         throw bad_input("the prompt has {} tokens, which leaves no room in a context of {}; {}",
                         prompt_tokens, context_,
-                        context_ < model_.spec().config.context ? "raise --context"
-                                                                : "the model handles no more, so shorten it");
+                        context_ < model_.spec().context ? "raise --context"
+                                                         : "the model handles no more, so shorten it");
     }
 
     void start(int64_t prompt_tokens) {
@@ -159,7 +159,7 @@ private:
         Demand& demand = placement.demand;
         if (demand.context == 0)
             demand.context = default_context(
-                model_.spec().config, prompt_tokens + options_.max_tokens.value_or(default_answer_room));
+                model_.spec(), prompt_tokens + options_.max_tokens.value_or(default_answer_room));
         context_ = demand.context;
         demand.workload = {1, prompt_tokens,
                            std::min(options_.max_tokens.value_or(demand.workload.output_tokens), context_)};

@@ -66,7 +66,7 @@ std::string template_of(const ServeOptions& options) {
 Placement placement_of(const ServeOptions& options, const ModelSpec& spec) {
     Placement placement = with_saved_plan(options.placement, spec);
     Demand& demand = placement.demand;
-    if (demand.context == 0) demand.context = default_context(spec.config, 0);
+    if (demand.context == 0) demand.context = default_context(spec, 0);
     Workload& workload = demand.workload;
     workload = {options.concurrency, std::clamp<int64_t>(demand.context / 2, 1, workload.prompt_tokens),
                 std::clamp<int64_t>(demand.context / 2, 1, workload.output_tokens)};

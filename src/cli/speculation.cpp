@@ -8,6 +8,7 @@ std::unique_ptr<Drafter> Speculation::prepare(const ModelFile& target, Placement
     if (lookup && !draft.empty()) throw bad_input("give --lookup or --draft, not both");
     if (draft.empty() && !draft_device.empty()) throw bad_input("--draft-device needs --draft");
     Demand& demand = placement.demand;
+    demand.draft_tokens = drafting().tokens;
     if (drafting().tokens > 0)
         demand.outputs = std::max(demand.outputs, (1 + tokens) * std::max(demand.dp, 1));
     if (draft.empty()) return nullptr;

@@ -28,7 +28,7 @@ std::string format_ranks(const Deployment& deployment, const Measurement& measur
         const RankReport& rank = measurement.ranks[index];
         rows.push_back({fmt::format("{} ({})", rank.device, deployment.devices()[index].description),
                         fmt::format("{}-{}", stage.layers.begin, stage.layers.end - 1),
-                        std::to_string(stage.shards[index % plan.tp()].query_heads.size()),
+                        std::to_string(stage.shards[index % plan.tp()][axes::heads].size()),
                         format_bytes(rank.weight_bytes), format_bytes(rank.kv_bytes),
                         format_bytes(rank.sent_bytes), format_seconds(rank.compute_s),
                         format_seconds(rank.communication_s)});
@@ -44,8 +44,8 @@ std::string format_summary(const ModelSpec& spec, const Deployment& deployment,
     const double communication_s = communication_seconds(measurement);
     const double total_s = std::max(measurement.prefill.seconds + measurement.decode.seconds, 1e-9);
     return format_table({
-               {"model", fmt::format("{}: {}, {}", spec.config.name, describe_types(spec),
-                                     format_bytes(spec.bytes()))},
+               {"model",
+                fmt::format("{}: {}, {}", spec.name, describe_types(spec), format_bytes(spec.bytes()))},
                {"split",
                 fmt::format("{}, context {}, {} cache, {} wire", describe_split(plan), plan.capacity.context,
                             ggml_type_name(plan.capacity.cache_type), wire_name(plan.wire))},
@@ -58,7 +58,7 @@ std::string format_summary(const ModelSpec& spec, const Deployment& deployment,
 }
 
 Json summary_json(const ModelSpec& spec, const Deployment& deployment, const Measurement& measurement) {
-    return {{"model", spec.config.name},
+    return {{"model", spec.name},
             {"plan", plan_to_json(deployment.plan())},
             {"ranks", measurement.ranks},
             {"prefill_tok_s", measurement.prefill.per_second()},

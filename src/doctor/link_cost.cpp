@@ -17,8 +17,7 @@ std::string cost_to(const ModelSpec& spec, const std::string& name, const Topolo
                     const Topology& wide) {
     const Engine engine = engine_named("inspan");
     Demand demand{.dp = 1};
-    demand.context =
-        default_context(spec.config, demand.workload.prompt_tokens + demand.workload.output_tokens);
+    demand.context = default_context(spec, demand.workload.prompt_tokens + demand.workload.output_tokens);
     const std::vector<Candidate> candidates = search({spec, now, engine}, demand);
     if (!candidates.front().fits()) return "";
     const auto by_tp = [](const Candidate& candidate) {
@@ -63,8 +62,8 @@ std::string cost_of_links(const Facts& facts, const std::optional<ModelOutline>&
     }
     if (stands_in) assumed += " An RTX 3090 stands in for a GPU that is unnamed or not in the catalog.";
     if (model) {
-        const std::string text = cost_to(model->spec, model->spec.config.name, now, wide);
-        return text.empty() ? model->spec.config.name + " does not fit in these GPUs." : text + assumed;
+        const std::string text = cost_to(model->spec, model->spec.name, now, wide);
+        return text.empty() ? model->spec.name + " does not fit in these GPUs." : text + assumed;
     }
     for (const char* name : {"DeepSeek-R1-Distill-Llama-70B", "Qwen3-32B", "Llama-3.1-8B"}) {
         const std::string text =

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/ggml/devices.h"
-#include "model/spec.h"
+#include "graph/model_spec.h"
 #include "topology/topology.h"
 
 namespace inspan {

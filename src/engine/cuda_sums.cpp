@@ -71,11 +71,10 @@ private:
 }  // namespace
 
 std::unique_ptr<Links> connect_gpus(const PathTrial& trial, const cuda::Gpu& gpu, Endpoint& endpoint,
-                                    const ModelConfig& config, const Plan& plan) {
+                                    const ModelSpec& spec, const Plan& plan) {
     if (plan.tp() == 1) return nullptr;
-    std::vector<Range> experts;
-    for (const Shard& shard : plan.stages[trial.rank / plan.tp()].shards) experts.push_back(shard.experts);
-    auto links = std::make_unique<Links>(gpu, endpoint, trial.stage, cuda::LinkSizes(config, plan), experts);
+    auto links = std::make_unique<Links>(gpu, endpoint, trial.stage, cuda::LinkSizes(spec, plan),
+                                         plan.stage_of(trial.rank).parts(axes::experts));
     return CudaTester(trial, gpu, *links).connect() ? std::move(links) : nullptr;
 }
 

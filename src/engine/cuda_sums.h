@@ -8,6 +8,6 @@ namespace inspan {
 
 // All ranks of such a stage call this together. Null if they must exchange through the host.
 std::unique_ptr<cuda::Links> connect_gpus(const PathTrial& trial, const cuda::Gpu& gpu, Endpoint& endpoint,
-                                          const ModelConfig& config, const Plan& plan);
+                                          const ModelSpec& spec, const Plan& plan);
 
 }  // namespace inspan

@@ -22,7 +22,7 @@ void warn_of_slow_types(const ModelSpec& spec) {
     std::set<std::string> names;
     for (TensorId id = 0; id < std::ssize(spec.tensors); ++id) {
         const TensorSpec& tensor = spec.tensors[id];
-        const bool multiplied = !tensor.is_vector() && (id != spec.embedding || id == spec.head);
+        const bool multiplied = tensor.is_matrix() && (id != spec.embedding || id == spec.head);
         if (multiplied && !kernels::has_fast_kernel(tensor.type))
             names.insert(upper(ggml_type_name(tensor.type)));
     }
@@ -52,13 +52,14 @@ std::vector<Candidate> ranked_candidates(const Setting& setting, const Placement
             saved.capacity.sequences =
                 std::max(saved.capacity.sequences, divide_up(demand.workload.users, saved.dp));
             saved.capacity.outputs = divide_up(demand.outputs, saved.dp);
+            saved.capacity.spare_slots = demand.spare_slots(setting.spec.state, saved.capacity.sequences);
             candidates.push_back(evaluate(setting, demand, saved));
         }
         std::stable_sort(candidates.begin(), candidates.end(), ranks_before);
         if (candidates[0].fits()) return candidates;
         if (placement.pool_may_shrink && demand.workload.users > 1) continue;
         const std::vector<std::string> remedies = nearest_fits(setting, demand, HardwareCatalog());
-        throw does_not_fit("{} does not fit:\n  {}{}{}", setting.spec.config.name,
+        throw does_not_fit("{} does not fit:\n  {}{}{}", setting.spec.name,
                            fmt::join(describe_shortfalls(setting, candidates[0].layout), "\n  "),
                            remedies.empty() ? "" : "\nAny one of these would fit:\n  ",
                            fmt::join(remedies, "\n  "));

@@ -14,14 +14,14 @@ constexpr double longest_round_s = 0.5;
 void check_vocabularies(const ModelFile& draft, const ModelFile& target) {
     const Tokenizer ours(draft);
     const Tokenizer theirs(target);
-    const int64_t shared = std::min(draft.spec().config.vocabulary, target.spec().config.vocabulary);
+    const int64_t shared = std::min(draft.spec().vocabulary, target.spec().vocabulary);
     int64_t equal = 0;
     for (Token token = 0; token < shared; ++token)
         equal += ours.spelling(token) == theirs.spelling(token) ? 1 : 0;
-    if (10 * equal >= 9 * target.spec().config.vocabulary) return;
+    if (10 * equal >= 9 * target.spec().vocabulary) return;
     throw bad_input(
         "--draft needs a model with the same tokenizer, and {} has only {} of the {} tokens of {}",
-        draft.spec().config.name, equal, target.spec().config.vocabulary, target.spec().config.name);
+        draft.spec().name, equal, target.spec().vocabulary, target.spec().name);
 }
 
 std::string usual_device(const DeviceQuery& query) {
@@ -33,7 +33,7 @@ std::string usual_device(const DeviceQuery& query) {
 
 Drafter::Drafter(const Path& path, const ModelFile& target, const Placement& placement,
                  const std::string& device)
-    : model_(path), target_vocabulary_(target.spec().config.vocabulary) {
+    : model_(path), target_vocabulary_(target.spec().vocabulary) {
     check_vocabularies(model_, target);
     Placement own;
     own.devices.list = device.empty() ? usual_device(placement.query()) : device;
@@ -41,7 +41,7 @@ Drafter::Drafter(const Path& path, const ModelFile& target, const Placement& pla
     own.timeout_s = placement.timeout_s;
     own.pool_may_shrink = true;
     own.demand.dp = 1;
-    own.demand.context = std::min(placement.demand.context, model_.spec().config.context);
+    own.demand.context = std::min(placement.demand.context, model_.spec().context);
     // A busy server leaves no room for draft tokens, so only a few sequences are drafted at a time.
     own.demand.workload = {std::min<int64_t>(placement.demand.workload.users, 4), 1, 1};
     deployment_.emplace(model_, own, Deployment::Prediction::if_needed);
@@ -72,7 +72,7 @@ void Drafter::ask(std::vector<Request> requests, std::vector<Draft>& drafts) {
     for (size_t i = 0; i < requests.size(); ++i) {
         Request& request = requests[i];
         if (std::ssize(request.prompt) + request.max_tokens > deployment_->plan().capacity.context ||
-            std::ranges::max(request.prompt) >= model_.spec().config.vocabulary)
+            std::ranges::max(request.prompt) >= model_.spec().vocabulary)
             continue;
         request.sampling.format = Format::text;
         request.sampling.logprobs = -1;

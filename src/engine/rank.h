@@ -1,18 +1,14 @@
-// One rank: takes a step through its executor, exchanging with the other ranks on the way.
+// One rank: its device and its graph, and where a step's rows come from and go to.
 #pragma once
 
 #include <memory>
 
 #include "backend/cuda/links.h"
-#include "backend/executor.h"
-#include "backend/ggml/device_reducer.h"
-#include "comm/all_to_all.h"
-#include "comm/group.h"
-#include "engine/overlap.h"
+#include "backend/ggml/executor.h"
+#include "engine/interpreter.h"
 #include "engine/path_trial.h"
 #include "engine/protocol.h"
 #include "engine/step_sampler.h"
-#include "sharding/batch_part.h"
 
 namespace inspan {
 
@@ -30,39 +26,32 @@ public:
     const Device& device() const { return device_; }
     const Heartbeat& heartbeat() const { return heartbeat_; }
     // Whether it is at work, as opposed to idle or waiting for another rank.
-    bool is_working() const { return busy_ && !endpoint_.is_waiting() && !second_endpoint_.is_waiting(); }
+    bool is_working() const { return busy_ && std::ranges::none_of(endpoints_, &Endpoint::is_waiting); }
     const Timeline& timeline() const { return timeline_; }
     RankReport report() const;
 
 private:
-    // Both return the executors that have the rows of the program's result.
-    std::vector<Executor*> run_whole(const Step& step);
-    std::vector<Executor*> run_in_halves(const Step& step);
+    Endpoint& endpoint() { return endpoints_[0]; }
+    std::unique_ptr<Executor> make_executor(const PathTrial& trial, ggml_backend_t backend, GgmlSums sums,
+                                            double deadline_s);
+    void take_input(std::span<Executor* const> executors);
     StepSampler::Outcome sample(const Step& step, std::span<Executor* const> executors);
     void pass_on(std::span<Executor* const> executors);
-    void take_input(const Batch& batch, std::span<float> rows);
-    void reduce(const Operand& operand);
-    void transfer(const Transfer& transfer);
 
     const ModelFile& model_;
     const Plan& plan_;
     const Device device_;
-    const RankProgram program_;
+    const RankGraph graph_;
     const Range stage_ranks_;
-    Endpoint endpoint_;
-    Endpoint second_endpoint_;
-    Group group_;
-    AllToAll all_to_all_;
+    std::array<Endpoint, Mailboxes::lanes> endpoints_;
     StepSampler sampler_;
     Heartbeat heartbeat_;
+    Timeline timeline_;
     std::optional<cuda::Gpu> gpu_;
     std::unique_ptr<cuda::Links> links_;
-    std::unique_ptr<Executor> executor_;
-    BatchPart part_;  // of the step under way
+    std::optional<Interpreter> interpreter_;
     std::atomic<bool> busy_ = false;
-    std::optional<Overlap> overlap_;
     std::vector<float> joined_;  // the rows of both halves of a step
-    Timeline timeline_;
 };
 
 }  // namespace inspan

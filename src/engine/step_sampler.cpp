@@ -29,7 +29,7 @@ std::vector<Item> take_offers(const Draw& draw, std::span<const Range> parts,
 
 StepSampler::StepSampler(Endpoint& endpoint, const Plan& plan)
     : endpoint_(endpoint), first_rank_(plan.ranks() - plan.tp()) {
-    for (const Shard& shard : plan.stages.back().shards) parts_.push_back(shard.vocabulary);
+    for (const Shard& shard : plan.stages.back().shards) parts_.push_back(shard[axes::vocabulary]);
 }
 
 Message StepSampler::offer(const Step& step, std::span<const Row> rows) const {

@@ -7,13 +7,17 @@
 namespace inspan {
 namespace {
 
-SchedulerLimits scheduler_limits(const Plan& plan, const ModelSpec& /*spec*/) {
+SchedulerLimits scheduler_limits(const Plan& plan, const ModelSpec& spec) {
     return {.arena_cells = plan.arena_cells(),
             .page_cells = page_cells,
             .batch_tokens = plan.capacity.batch_tokens,
             .outputs = plan.capacity.max_outputs(),
             .stages = plan.pp(),
-            .arenas = plan.arenas()};
+            .arenas = plan.arenas(),
+            .arena_slots = plan.arena_slots(),
+            .window = spec.state.window,
+            .ring_cells = plan.capacity.ring_cells(spec.state.window),
+            .recurrent = spec.state.recurrent};
 }
 
 Json as_binary(std::span<const float> values) {

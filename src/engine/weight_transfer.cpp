@@ -5,7 +5,9 @@
 
 #include <set>
 
+#include "backend/slices.h"
 #include "base/error.h"
+#include "sharding/shard.h"
 
 namespace inspan {
 namespace {
@@ -78,14 +80,17 @@ std::vector<Piece> pieces_for(const ModelSpec& spec, const Plan& plan, const std
             pieces.push_back({tensor, {row, std::min(row + step, rows.end)}, columns});
     };
     const bool embeds = std::ranges::any_of(ranks, [&](int rank) { return rank < plan.tp(); });
-    if (embeds) add(spec.embedding, {0, spec.tensors[spec.embedding].rows}, {0, spec.config.width});
+    if (embeds) add(spec.embedding, {0, spec.tensors[spec.embedding].rows}, {0, spec.width});
     for (const int rank : ranks) {
-        for (const Slice& slice : lower(spec, plan, rank).slices) {
-            const TensorSpec& tensor = spec.tensors[slice.tensor];
+        for (const Slice& slice : shard(spec, plan, rank).slices) {
             if (embeds && slice.tensor == spec.embedding) continue;
-            for (int64_t matrix = 0; matrix < slice.matrices; ++matrix)
-                add(slice.tensor, slice.stored_rows(matrix),
-                    tensor.is_vector() ? Range{0, tensor.columns} : slice.columns);
+            for (int64_t matrix = 0; matrix < slice.matrices.size(); ++matrix) {
+                for (const Range rows : slice.rows) {
+                    for (const Range columns : slice.columns)
+                        add(slice.tensor, slice.stored_rows(matrix, rows),
+                            stored_columns(spec.tensors[slice.tensor], columns));
+                }
+            }
         }
     }
     return pieces;

@@ -1,6 +1,5 @@
 #include "formats/checkpoint.h"
 
-#include <cmath>
 #include <set>
 
 #include "base/cache.h"
@@ -9,6 +8,7 @@
 #include "base/log.h"
 #include "base/saved_text.h"
 #include "base/strings.h"
+#include "families/describe.h"
 #include "formats/checkpoint_tensors.h"
 #include "formats/gguf_writer.h"
 
@@ -33,24 +33,18 @@ void convert(const Path& folder, const std::string& name, const std::optional<Qu
              const Path& target) {
     const Json json = read_config_json(folder / "config.json");
     const Fields config(json, (folder / "config.json").string());
-    ModelSpec spec = describe(config_from_json(config, name));
+    ModelSpec spec = describe(config, name);
     const CheckpointFiles files(folder, config);
-    const CheckpointTensors checkpoint(files, config, spec);
-    for (TensorSpec& tensor : spec.tensors) tensor.type = checkpoint.nearest_type(tensor);
+    CheckpointTensors checkpoint(files, config, spec);
+    for (TensorId id = 0; id < std::ssize(spec.tensors); ++id)
+        spec.tensors[id].type = checkpoint.nearest_type(id);
     if (quant) assign_types(spec, *quant);
-    const Vocabulary vocabulary = import_vocabulary(folder, spec.config.vocabulary);
+    checkpoint.keep_scales();
+    const Vocabulary vocabulary = import_vocabulary(folder, spec.vocabulary);
     note("importing {} as {} ({}) into {}", name, describe_types(spec), format_bytes(spec.bytes()),
          target.parent_path().string());
-    write_gguf(target, spec, vocabulary, [&](TensorId id, Range rows, std::byte* encoded) {
-        const TensorSpec& tensor = spec.tensors[id];
-        if (checkpoint.copy_codes(tensor, rows, encoded)) return;
-        const std::vector<float> values = checkpoint.read(tensor, rows);
-        if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-            throw bad_input("{}: the tensor {} holds NaN or infinity", folder.string(),
-                            checkpoint.name_of(tensor, rows.begin / tensor.rows));
-        }
-        encode_rows(tensor.type, values, tensor.columns, encoded);
-    });
+    write_gguf(target, spec, vocabulary,
+               [&](TensorId id, Range rows, std::byte* encoded) { checkpoint.read(id, rows, encoded); });
 }
 
 }  // namespace
@@ -60,7 +54,8 @@ Json read_config_json(const Path& path) {
 }
 
 void check_checkpoint(const Fields& config, const CheckpointFiles& files) {
-    const CheckpointTensors checked(files, config, describe(config_from_json(config, files.origin())));
+    ModelSpec spec = describe(config, files.origin());
+    const CheckpointTensors checked(files, config, spec);
 }
 
 void check_import_quant(const Quant& quant) {

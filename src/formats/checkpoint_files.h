@@ -27,6 +27,8 @@ public:
     // points are folded in, and the tensors for vision, audio and multi-token prediction are left out.
     const std::map<std::string, Tensor>& tensors() const { return tensors_; }
 
+    bool is_quantized(const std::string& name) const { return quantized_.contains(name); }
+
     // Consecutive values from index `first`; whole rows for quantised tensors. Both are safe from several
     // threads.
     void read(const std::string& name, int64_t first, std::span<float> values) const;

@@ -1,8 +1,12 @@
 #include "formats/checkpoint_tensors.h"
 
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "base/error.h"
+#include "families/describe.h"
+#include "formats/quant.h"
 
 namespace inspan {
 namespace {
@@ -10,156 +14,176 @@ namespace {
 // Some checkpoints also save a tied head, the rotation table that the config implies, or layers after the
 // last that draft further tokens.
 bool is_needless(const std::string& name, const Fields& config, int64_t layers) {
-    for (int64_t i = 0; i < std::min<int64_t>(config.integer("num_nextn_predict_layers", 0), 64); ++i) {
+    for (int64_t i = 0; i < std::min<int64_t>(text_config(config).integer("num_nextn_predict_layers", 0), 64);
+         ++i) {
         if (name.starts_with(fmt::format("model.layers.{}.", layers + i))) return true;
     }
     return name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
 }
 
-bool is_expansion(const TensorSpec& tensor) {
-    return tensor.role == Role::key_expansion || tensor.role == Role::value_expansion;
+std::string name_for(const Source& source, int64_t matrix) {
+    return fmt::format(fmt::runtime(source.name), matrix);
 }
 
 }  // namespace
 
-CheckpointTensors::CheckpointTensors(const CheckpointFiles& files, const Fields& config,
-                                     const ModelSpec& spec)
-    : files_(files),
-      config_(spec.config),
-      pairs_halves_(config_.architecture->rope_pairs == RopePairs::adjacent &&
-                    !(config_.is_latent() && config.flag("rope_interleave", true))) {
+CheckpointTensors::CheckpointTensors(const CheckpointFiles& files, const Fields& config, ModelSpec& spec)
+    : files_(files), spec_(spec), copies_codes_(spec.tensors.size()) {
     std::set<std::string> used;
-    for (const TensorSpec& tensor : spec.tensors) {
-        for (int64_t expert = 0; expert < tensor.matrices(); ++expert) {
-            const Source source = source_of(tensor, expert);
-            check(source, files.origin());
-            used.insert(source.name);
+    for (TensorId id = 0; id < std::ssize(spec.tensors); ++id) {
+        sources_.push_back(choose_source(spec.tensors[id]));
+        for (int64_t index = 0; index < spec.tensors[id].matrices; ++index) {
+            const Stored matrix = stored(id, index);
+            if (used.insert(matrix.name).second || index == 0) check(matrix);
         }
     }
-    for (const auto& [name, entry] : files_.tensors()) {
-        if (used.contains(name) || is_needless(name, config, config_.layers)) continue;
+    for (const auto& [name, tensor] : files.tensors()) {
+        if (used.contains(name) || is_needless(name, config, spec.layers)) continue;
         throw bad_input(
-            "{} has the tensor {}, which config.json does not account for; ignoring it would give "
-            "wrong results",
+            "{} has the tensor {}, which config.json does not account for; ignoring it would give wrong "
+            "results",
             files.origin(), name);
     }
 }
 
-CheckpointTensors::Source CheckpointTensors::source_of(const TensorSpec& tensor, int64_t expert) const {
-    const LatentConfig& latent = config_.latent;
-    if (tensor.is_vector()) return {tensor.checkpoint_name, {tensor.columns}};
-    if (is_expansion(tensor))
-        return {tensor.checkpoint_name,
-                {config_.heads * (latent.plain_size + latent.value_size), latent.kv_rank}};
-    const std::vector shape{tensor.rows, tensor.columns};
-    if (tensor.experts == 0 && tensor.role != Role::router) return {tensor.checkpoint_name, shape};
+const Source& CheckpointTensors::choose_source(const TensorSpec& tensor) const {
+    const auto found = std::ranges::find_if(tensor.sources, [&](const Source& source) {
+        const auto entry = files_.tensors().find(name_for(source, 0));
+        return entry != files_.tensors().end() && (entry->second.is_packed || !source.only_packed);
+    });
+    return found != tensor.sources.end() ? *found : tensor.sources.front();
+}
 
-    const std::string mixtral = fmt::format("model.layers.{}.block_sparse_moe.", tensor.layer);
-    if (files_.tensors().contains(mixtral + "gate.weight")) {
-        if (tensor.role == Role::router) return {mixtral + "gate.weight", shape};
-        const int number = tensor.role == Role::gate ? 1 : tensor.role == Role::down ? 2 : 3;
-        return {fmt::format("{}experts.{}.w{}.weight", mixtral, expert, number), shape};
+CheckpointTensors::Stored CheckpointTensors::stored(TensorId id, int64_t matrix) const {
+    const Source& source = sources_[id];
+    std::string name = name_for(source, matrix);
+    const int64_t all_rows =
+        std::accumulate(source.shape.begin(), source.shape.end() - 1, int64_t{1}, std::multiplies());
+    const int64_t first_row = name == source.name ? all_rows / spec_.tensors[id].matrices * matrix : 0;
+    return {source, std::move(name), first_row, source.shape.back()};
+}
+
+void CheckpointTensors::check(const Stored& matrix) const {
+    const auto found = files_.tensors().find(matrix.name);
+    if (found == files_.tensors().end())
+        throw bad_input("{}: the tensor {} is missing", files_.origin(), matrix.name);
+    if (found->second.shape == matrix.source.shape) return;
+    throw bad_input("{}: the tensor {} is {}, but config.json calls for {}", files_.origin(), matrix.name,
+                    fmt::join(found->second.shape, "×"), fmt::join(matrix.source.shape, "×"));
+}
+
+// If all matrices have codes of one type, whose blocks stay whole.
+std::optional<ggml_type> CheckpointTensors::type_of_codes(TensorId id) const {
+    const TensorSpec& tensor = spec_.tensors[id];
+    const Stored first = stored(id, 0);
+    const ggml_type type = files_.tensors().at(first.name).type;
+    if (first.source.transposed) return std::nullopt;
+    for (int64_t index = 0; index < tensor.matrices; ++index) {
+        const CheckpointFiles::Tensor& own = files_.tensors().at(stored(id, index).name);
+        if (!own.has_codes || own.type != type || (own.scale != 1 && !spec_.can_scale(id)))
+            return std::nullopt;
     }
-    // transformers 5 can also save a layer's experts as it holds them: stacked, with gate and up joined.
-    const std::string stacked = fmt::format("model.layers.{}.mlp.experts.", tensor.layer);
-    if (tensor.experts > 0 && files_.tensors().contains(stacked + "gate_up_proj")) {
-        if (tensor.role == Role::down)
-            return {
-                stacked + "down_proj", {tensor.experts, tensor.rows, tensor.columns}, expert * tensor.rows};
-        return {stacked + "gate_up_proj",
-                {tensor.experts, 2 * tensor.rows, tensor.columns},
-                (2 * expert + (tensor.role == Role::up ? 1 : 0)) * tensor.rows};
+    const int64_t block = ggml_blck_size(type);
+    for (int64_t column = 0; column < tensor.columns; ++column) {
+        if (first.column(column) != first.column(column - column % block) / block * block + column % block)
+            return std::nullopt;
     }
-    return {fmt::format(fmt::runtime(tensor.checkpoint_name), expert), shape};
+    return type;
 }
 
-void CheckpointTensors::check(const Source& source, const std::string& origin) const {
-    const auto found = files_.tensors().find(source.name);
-    if (found == files_.tensors().end()) throw bad_input("{}: the tensor {} is missing", origin, source.name);
-    if (found->second.shape != source.shape) {
-        throw bad_input("{}: the tensor {} is {}, but config.json calls for {}", origin, source.name,
-                        fmt::join(found->second.shape, "×"), fmt::join(source.shape, "×"));
+ggml_type CheckpointTensors::nearest_type(TensorId id) const {
+    const TensorSpec& tensor = spec_.tensors[id];
+    if (!tensor.is_matrix() || tensor.role == Role::router) return GGML_TYPE_F32;
+    if (const std::optional<ggml_type> type = type_of_codes(id)) return *type;
+    const ggml_type type = files_.tensors().at(stored(id, 0).name).type;
+    if (!ggml_is_quantized(type)) return type;
+    return tensor.columns % ggml_blck_size(GGML_TYPE_Q8_0) == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+}
+
+void CheckpointTensors::keep_scales() {
+    for (TensorId id = 0; id < std::ssize(sources_); ++id) {
+        copies_codes_[id] = type_of_codes(id) == spec_.tensors[id].type;
+        std::vector<float> factors;
+        for (int64_t index = 0; copies_codes_[id] && index < spec_.tensors[id].matrices; ++index)
+            factors.push_back(files_.tensors().at(stored(id, index).name).scale);
+        if (std::ranges::count(factors, 1.0F) < std::ssize(factors)) factors_[spec_.add_scales(id)] = factors;
     }
 }
 
-ggml_type CheckpointTensors::nearest_type(const TensorSpec& tensor) const {
-    if (tensor.is_vector() || tensor.role == Role::router) return GGML_TYPE_F32;
-    const CheckpointFiles::Tensor& stored = files_.tensors().at(name_of(tensor, 0));
-    return stored.has_codes && (stored.scale != 1 || is_expansion(tensor)) ? GGML_TYPE_F16 : stored.type;
+void CheckpointTensors::read(TensorId id, Range rows, std::byte* encoded) const {
+    const TensorSpec& tensor = spec_.tensors[id];
+    const bool is_declared = id < std::ssize(sources_);
+    if (is_declared && copies_codes_[id]) return copy_codes(id, rows, encoded);
+    std::vector<float> values = is_declared ? read_values(id, rows) : std::vector(tensor.columns, 1.0F);
+    if (const auto found = factors_.find(id); found != factors_.end())
+        std::ranges::transform(values, found->second, values.begin(), std::multiplies());
+    encode_rows(tensor.type, values, tensor.columns, encoded);
 }
 
-void CheckpointTensors::read_rows(const Source& source, int64_t first, std::span<float> values) const {
-    files_.read(source.name, (source.first_row + first) * source.shape.back(), values);
-    const float scale = files_.tensors().at(source.name).scale;
-    for (float& value : values) value *= scale;
-}
-
-bool CheckpointTensors::copy_codes(const TensorSpec& tensor, Range rows, std::byte* blocks) const {
-    const Source source = source_of(tensor, rows.begin / tensor.rows);
-    const CheckpointFiles::Tensor& stored = files_.tensors().at(source.name);
-    if (!stored.has_codes || stored.type != tensor.type || stored.scale != 1 || is_expansion(tensor))
-        return false;
-    for (int64_t i = 0; i < rows.size(); ++i) {
-        const int64_t row = (rows.begin + i) % tensor.rows;
-        files_.read_blocks(
-            source.name,
-            source.first_row + (tensor.rotated && pairs_halves_ ? stored_output(tensor, row) : row), 1,
-            blocks + i * tensor.row_bytes());
+std::vector<float> CheckpointTensors::read_values(TensorId id, Range rows) const {
+    const TensorSpec& tensor = spec_.tensors[id];
+    const Stored matrix = stored(id, rows.begin / tensor.rows);
+    const Range own{rows.begin % tensor.rows, rows.begin % tensor.rows + rows.size()};
+    std::vector<float> values(rows.size() * tensor.columns);
+    matrix.source.transposed ? read_transposed(matrix, own, values) : read_plain(matrix, own, values);
+    if (matrix.source.convert != nullptr)
+        std::ranges::transform(values, values.begin(), matrix.source.convert);
+    if (const float scale = files_.tensors().at(matrix.name).scale; scale != 1) {
+        for (float& value : values) value *= scale;
     }
-    return true;
+    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
+        throw bad_input("{}: the tensor {} holds NaN or infinity", files_.origin(), matrix.name);
+    return values;
 }
 
-// The rotated values end each head. The checkpoint has the first of every pair, and then the second.
-int64_t CheckpointTensors::stored_output(const TensorSpec& tensor, int64_t index) const {
-    const int64_t outputs = tensor.is_vector() ? tensor.columns : tensor.rows;
-    const int64_t head = tensor.row_axis == Axis::query_head ? outputs / config_.heads : config_.head_size;
-    const int64_t rotated = config_.rotated_size();
-    const int64_t within = index % head - (head - rotated);
-    return within < 0 ? index : index - within + within / 2 + within % 2 * rotated / 2;
-}
-
-void CheckpointTensors::read_halves(const TensorSpec& tensor, const Source& source, Range rows,
-                                    std::span<float> values) const {
-    if (tensor.is_vector()) {
-        std::vector<float> stored(tensor.columns);
-        read_rows(source, 0, stored);
-        for (int64_t i = 0; i < tensor.columns; ++i) values[i] = stored[stored_output(tensor, i)];
-        return;
+// Rows that follow each other are read together.
+void CheckpointTensors::read_plain(const Stored& matrix, Range rows, std::span<float> values) const {
+    const int64_t columns = std::ssize(values) / rows.size();
+    std::vector<float> unordered;
+    for (Range run{rows.begin, rows.begin}; run.end < rows.end;
+         values = values.subspan(run.size() * columns)) {
+        run = {run.end, run.end + 1};
+        while (run.end < rows.end && matrix.row(run.end) == matrix.row(run.begin) + run.size()) ++run.end;
+        unordered.resize(matrix.source.column ? run.size() * matrix.columns : 0);
+        files_.read(matrix.name, (matrix.first_row + matrix.row(run.begin)) * matrix.columns,
+                    matrix.source.column ? unordered : values.first(run.size() * columns));
+        for (int64_t i = 0; matrix.source.column && i < run.size() * columns; ++i)
+            values[i] = unordered[i / columns * matrix.columns + matrix.column(i % columns)];
     }
-    for (int64_t i = 0; i < rows.size(); ++i)
-        read_rows(source, stored_output(tensor, rows.begin + i),
-                  values.subspan(i * tensor.columns, tensor.columns));
 }
 
-// For each head, the checkpoint has the rows that give its keys and then those that give its values.
-void CheckpointTensors::read_expansion(const TensorSpec& tensor, const Source& source, Range rows,
-                                       float* values) const {
-    const LatentConfig& latent = config_.latent;
-    const int64_t head_rows = tensor.rows / tensor.heads;
-    std::vector<float> head((latent.plain_size + latent.value_size) * latent.kv_rank);
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t within = row % head_rows;
-        if (row == rows.begin || within == 0)
-            read_rows(source, row / head_rows * (latent.plain_size + latent.value_size), head);
-        for (int64_t column = 0; column < tensor.columns; ++column) {
-            *values++ = tensor.role == Role::key_expansion
-                            ? head[column * latent.kv_rank + within]
-                            : head[(latent.plain_size + within) * latent.kv_rank + column];
+// Their order keeps the rows rising, so one stretch of each stored row has them all.
+void CheckpointTensors::read_transposed(const Stored& matrix, Range rows, std::span<float> values) const {
+    const int64_t columns = std::ssize(values) / rows.size();
+    const Range stretch = files_.is_quantized(matrix.name)
+                              ? Range{0, matrix.columns}
+                              : Range{matrix.row(rows.begin), matrix.row(rows.end - 1) + 1};
+    std::vector<int64_t> places(rows.size());
+    for (int64_t i = 0; i < rows.size(); ++i) places[i] = matrix.row(rows.begin + i) - stretch.begin;
+    std::vector<float> part(stretch.size());
+    for (int64_t column = 0; column < columns; ++column) {
+        files_.read(matrix.name, (matrix.first_row + matrix.column(column)) * matrix.columns + stretch.begin,
+                    part);
+        for (int64_t i = 0; i < rows.size(); ++i) values[i * columns + column] = part[places[i]];
+    }
+}
+
+void CheckpointTensors::copy_codes(TensorId id, Range rows, std::byte* encoded) const {
+    const TensorSpec& tensor = spec_.tensors[id];
+    const Stored matrix = stored(id, rows.begin / tensor.rows);
+    std::vector<int64_t> order;
+    for (int64_t row = rows.begin; row < rows.end; ++row) order.push_back(matrix.row(row % tensor.rows));
+    const auto [first, last] = std::ranges::minmax(order);
+    std::vector<std::byte> blocks((last - first + 1) * tensor.row_bytes());
+    files_.read_blocks(matrix.name, matrix.first_row + first, last - first + 1, blocks.data());
+    const int64_t block = ggml_blck_size(tensor.type);
+    for (const int64_t row : order) {
+        for (int64_t column = 0; column < tensor.columns; column += block) {
+            encoded = std::copy_n(
+                &blocks[(row - first) * tensor.row_bytes() + tensor.bytes_of(matrix.column(column))],
+                tensor.bytes_of(block), encoded);
         }
     }
-}
-
-std::vector<float> CheckpointTensors::read(const TensorSpec& tensor, Range rows) const {
-    const Source source = source_of(tensor, rows.begin / tensor.rows);
-    std::vector<float> values(rows.size() * tensor.columns);
-    if (is_expansion(tensor)) {
-        read_expansion(tensor, source, rows, values.data());
-    } else if (tensor.rotated && pairs_halves_) {
-        read_halves(tensor, source, rows, values);
-    } else {
-        read_rows(source, rows.begin % tensor.rows, values);
-    }
-    return values;
 }
 
 }  // namespace inspan

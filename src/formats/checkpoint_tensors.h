@@ -1,47 +1,50 @@
-// A checkpoint's weights as GGUF arranges them: experts stacked, rotated pairs side by side, and the latent
-// expansions apart.
+// A checkpoint's weights as GGUF arranges them, by the sources that the family has declared for each tensor.
 #pragma once
 
-#include "base/range.h"
 #include "formats/checkpoint_files.h"
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 
 class CheckpointTensors {
 public:
-    // Throws unless the files hold exactly the tensors that `spec` needs. `config` is its config.json.
-    CheckpointTensors(const CheckpointFiles& files, const Fields& config, const ModelSpec& spec);
+    // Throws unless the files hold exactly the tensors that `spec` needs. Both must outlive this.
+    CheckpointTensors(const CheckpointFiles& files, const Fields& config, ModelSpec& spec);
 
     // The ggml type that is closest to the stored one.
-    ggml_type nearest_type(const TensorSpec& tensor) const;
-    std::string name_of(const TensorSpec& tensor, int64_t expert) const {
-        return source_of(tensor, expert).name;
-    }
+    ggml_type nearest_type(TensorId id) const;
+    // Once the types are chosen: adds a tensor for the factors of those whose codes are copied.
+    void keep_scales();
 
-    // Rows are counted on through the experts, and must belong to one. Safe from several threads.
-    std::vector<float> read(const TensorSpec& tensor, Range rows) const;
-    // False, with nothing read, unless the stored codes are of the tensor's type.
-    bool copy_codes(const TensorSpec& tensor, Range rows, std::byte* blocks) const;
+    // As a RowSource. Codes are copied wherever the type and the order allow, so they are not rounded again.
+    void read(TensorId id, Range rows, std::byte* encoded) const;
 
 private:
-    struct Source {
+    // One of a tensor's matrices.
+    struct Stored {
+        const Source& source;
         std::string name;
-        std::vector<int64_t> shape;
-        int64_t first_row = 0;  // counted through all axes but the last
+        int64_t first_row;  // counted through all axes but the last
+        int64_t columns;
+
+        int64_t row(int64_t index) const { return source.row ? source.row(index) : index; }
+        int64_t column(int64_t index) const { return source.column ? source.column(index) : index; }
     };
 
-    Source source_of(const TensorSpec& tensor, int64_t expert) const;
-    void check(const Source& source, const std::string& origin) const;
-    void read_rows(const Source& source, int64_t first, std::span<float> values) const;
-    int64_t stored_output(const TensorSpec& tensor, int64_t index) const;
-    void read_halves(const TensorSpec& tensor, const Source& source, Range rows,
-                     std::span<float> values) const;
-    void read_expansion(const TensorSpec& tensor, const Source& source, Range rows, float* values) const;
+    Stored stored(TensorId id, int64_t matrix) const;
+    const Source& choose_source(const TensorSpec& tensor) const;
+    void check(const Stored& matrix) const;
+    std::optional<ggml_type> type_of_codes(TensorId id) const;
+    std::vector<float> read_values(TensorId id, Range rows) const;
+    void read_plain(const Stored& matrix, Range rows, std::span<float> values) const;
+    void read_transposed(const Stored& matrix, Range rows, std::span<float> values) const;
+    void copy_codes(TensorId id, Range rows, std::byte* encoded) const;
 
     const CheckpointFiles& files_;
-    ModelConfig config_;
-    bool pairs_halves_;  // where GGUF pairs neighbours
+    ModelSpec& spec_;
+    std::vector<Source> sources_;  // of each tensor that the family declared
+    std::vector<bool> copies_codes_;
+    std::map<TensorId, std::vector<float>> factors_;  // of the tensors of scales
 };
 
 }  // namespace inspan

@@ -15,6 +15,7 @@ constexpr Bytes most_header_bytes = 256 * mebibyte;
 constexpr int64_t most_keys = 4096;
 constexpr int64_t most_tensors = 32768;
 constexpr int64_t most_items = 1 << 23;
+constexpr int64_t most_kept_items = 1024;  // one for each layer
 constexpr Bytes most_key_bytes = 1024;
 
 // ggml's own reader aborts on some damage, and allocates what a count asks for. This one checks first, and
@@ -118,7 +119,8 @@ private:
         const auto type = number<uint32_t>();
         if (key == GGUF_KEY_GENERAL_ALIGNMENT && type != GGUF_TYPE_UINT32)
             throw damaged(key + " is not an unsigned 32-bit number");
-        header_.metadata[key] = type == GGUF_TYPE_ARRAY ? skip_array() : value(type);
+        header_.metadata[key] =
+            type == GGUF_TYPE_ARRAY ? read_array(!key.starts_with("tokenizer.")) : value(type);
     }
 
     Json value(uint32_t type) {
@@ -139,19 +141,21 @@ private:
         }
     }
 
-    Json skip_array() {
+    Json read_array(bool is_setting) {
         const auto type = number<uint32_t>();
         if (type == GGUF_TYPE_ARRAY || type >= GGUF_TYPE_COUNT)
             throw damaged(fmt::format("an array has items of the unknown type {}", type));
         const int64_t length = count("the length of an array", most_items);
+        const bool keeps = is_setting && type != GGUF_TYPE_STRING && length <= most_kept_items;
+        Json items = Json::array();
         for (int64_t i = 0; i < length; ++i) {
             if (type == GGUF_TYPE_STRING) {
                 skip(text_size());
-            } else {
-                value(type);
+            } else if (Json item = value(type); keeps) {
+                items.push_back(std::move(item));
             }
         }
-        return {{"length", length}};
+        return keeps ? items : Json{{"length", length}};
     }
 
     Bytes read_alignment() const {

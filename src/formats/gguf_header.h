@@ -21,7 +21,8 @@ struct StoredTensor {
 
 struct GgufHeader {
     std::string origin;
-    // Scalars and text by their GGUF keys. An array, which can be a whole vocabulary, is {"length": n}.
+    // Scalars and text by their GGUF keys. So are short lists of numbers. Any other array, which can be a
+    // whole vocabulary, is {"length": n}.
     Json metadata;
     std::map<std::string, StoredTensor> tensors;
 

@@ -80,7 +80,7 @@ std::vector<std::string> read_gguf_merges(const ModelFile& model) {
 void check_gguf_vocabulary(const ModelFile& model) {
     const std::string origin = model.path().string();
     const Arrays arrays(model.path());
-    const std::vector<std::string> tokens = arrays.tokens(model.spec().config.vocabulary);
+    const std::vector<std::string> tokens = arrays.tokens(model.spec().vocabulary);
     check_tokens(tokens, origin);
     arrays.find("merges", {GGUF_TYPE_STRING});
     arrays.find("scores", {GGUF_TYPE_FLOAT32, GGUF_TYPE_INT32}, tokens.size());

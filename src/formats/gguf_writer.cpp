@@ -9,87 +9,37 @@
 #include "base/cache.h"
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "families/keys.h"
 #include "formats/gguf_spec.h"
 
 namespace inspan {
 namespace {
 
-// Sets the keys that start with the architecture's name.
-struct ConfigKeys {
-    gguf_context* gguf;
-    std::string prefix;
-
-    void count(const char* key, int64_t value) const {
-        gguf_set_val_u32(gguf, (prefix + key).c_str(), value);
+void set_list(gguf_context* gguf, const char* key, const Json& list) {
+    if (list.front().is_boolean()) {
+        std::vector<int8_t> flags;
+        for (const Json& item : list) flags.push_back(item == true ? 1 : 0);
+        return gguf_set_arr_data(gguf, key, GGUF_TYPE_BOOL, flags.data(), flags.size());
     }
-    void number(const char* key, double value) const {
-        gguf_set_val_f32(gguf, (prefix + key).c_str(), value);
-    }
-    void flag(const char* key, bool value) const { gguf_set_val_bool(gguf, (prefix + key).c_str(), value); }
-    void text(const char* key, const char* value) const {
-        gguf_set_val_str(gguf, (prefix + key).c_str(), value);
-    }
-};
-
-void set_rope(const ConfigKeys& keys, const RopeConfig& rope) {
-    keys.number("rope.freq_base", rope.base);
-    if (rope.factor != 1 || rope.yarn) {
-        keys.text("rope.scaling.type", rope.yarn ? "yarn" : "linear");
-        keys.number("rope.scaling.factor", rope.factor);
-    }
-    if (!rope.yarn) return;
-    keys.count("rope.scaling.original_context_length", rope.original_context);
-    keys.number("rope.scaling.yarn_beta_fast", rope.beta_fast);
-    keys.number("rope.scaling.yarn_beta_slow", rope.beta_slow);
-    keys.number("rope.scaling.attn_factor", rope.attention_factor);
-    if (rope.score_growth != 0) keys.number("rope.scaling.yarn_log_multiplier", rope.score_growth);
+    gguf_set_arr_data(gguf, key, GGUF_TYPE_INT32, list.get<std::vector<int32_t>>().data(), list.size());
 }
 
-void set_experts(const ConfigKeys& keys, const ExpertConfig& experts) {
-    keys.count("expert_count", experts.count);
-    keys.count("expert_used_count", experts.active);
-    keys.count("expert_feed_forward_length", experts.channels);
-    keys.count("expert_shared_count", experts.shared);
-    keys.count("leading_dense_block_count", experts.dense_layers);
-    keys.count("expert_gating_func", experts.sigmoid ? 2 : 1);
-    keys.flag("expert_weights_norm", experts.normalized);
-    keys.number("expert_weights_scale", experts.scale);
-    if (!experts.is_grouped()) return;
-    keys.count("expert_group_count", experts.groups);
-    keys.count("expert_group_used_count", experts.active_groups);
+void set_setting(gguf_context* gguf, const char* key, Key::Type type, const Json& value) {
+    if (value.is_array()) return set_list(gguf, key, value);
+    switch (type) {
+        case Key::Type::count: return gguf_set_val_u32(gguf, key, value);
+        case Key::Type::number: return gguf_set_val_f32(gguf, key, value);
+        case Key::Type::flag: return gguf_set_val_bool(gguf, key, value);
+        case Key::Type::text: return gguf_set_val_str(gguf, key, value.get<std::string>().c_str());
+    }
 }
 
-// Files with joined expansions describe the heads as expanded; the others, as the cache holds them.
-void set_heads(const ConfigKeys& keys, const ModelConfig& config) {
-    const LatentConfig& latent = config.latent;
-    const int64_t expanded_key = latent.plain_size + latent.rope_size;
-    keys.count("attention.head_count", config.heads);
-    keys.count("attention.head_count_kv", latent.joined ? config.heads : config.kv_heads);
-    keys.count("attention.key_length", latent.joined ? expanded_key : config.head_size);
-    keys.count("attention.value_length", latent.joined ? latent.value_size : config.attended_size());
-    keys.count("rope.dimension_count", config.rotated_size());
-    if (!config.is_latent()) return;
-    keys.count("attention.kv_lora_rank", latent.kv_rank);
-    keys.count("attention.q_lora_rank", latent.query_rank);
-    if (latent.joined) return;
-    keys.count("attention.key_length_mla", expanded_key);
-    keys.count("attention.value_length_mla", latent.value_size);
-}
-
-void set_config(gguf_context* gguf, const ModelConfig& config) {
-    const ConfigKeys keys{gguf, config.architecture->name + "."};
-    gguf_set_val_str(gguf, "general.architecture", config.architecture->name.c_str());
-    gguf_set_val_str(gguf, "general.name", config.name.c_str());
+void set_settings(gguf_context* gguf, const ModelSpec& spec) {
+    gguf_set_val_str(gguf, "general.architecture", spec.architecture.c_str());
+    gguf_set_val_str(gguf, "general.name", spec.name.c_str());
     gguf_set_val_u32(gguf, "general.quantization_version", GGML_QNT_VERSION);
-    keys.count("block_count", config.layers);
-    keys.count("embedding_length", config.width);
-    keys.count("feed_forward_length", config.channels);
-    keys.count("context_length", config.context);
-    keys.count("vocab_size", config.vocabulary);
-    keys.number("attention.layer_norm_rms_epsilon", config.norm_epsilon);
-    set_heads(keys, config);
-    set_rope(keys, config.rope);
-    if (config.experts.count > 0) set_experts(keys, config.experts);
+    for (const auto& [key, value] : spec.settings.items())
+        set_setting(gguf, (spec.architecture + "." + key).c_str(), key_named(key).type, value);
 }
 
 void set_strings(gguf_context* gguf, const char* key, const std::vector<std::string>& strings) {
@@ -123,7 +73,7 @@ void set_vocabulary(gguf_context* gguf, const Vocabulary& vocabulary) {
 
 std::vector<std::byte> header_bytes(const ModelSpec& spec, const Vocabulary& vocabulary) {
     const gguf_context_ptr gguf(gguf_init_empty());
-    set_config(gguf.get(), spec.config);
+    set_settings(gguf.get(), spec);
     set_vocabulary(gguf.get(), vocabulary);
     const ggml_context_ptr shapes(
         ggml_init({(spec.tensors.size() + 1) * ggml_tensor_overhead(), nullptr, true}));
@@ -133,8 +83,7 @@ std::vector<std::byte> header_bytes(const ModelSpec& spec, const Vocabulary& voc
         gguf_add_tensor(gguf.get(), ggml_set_name(shape, tensor.name.c_str()));
     };
     for (const TensorSpec& tensor : spec.tensors) declare(tensor);
-    if (const auto& divisors = spec.config.rope.divisors; !divisors.empty())
-        declare({.name = rope_divisors_name, .role = Role::norm, .columns = std::ssize(divisors)});
+    if (!spec.rope_divisors.empty()) declare(rope_divisors_of(spec));
     std::vector<std::byte> bytes(gguf_get_meta_size(gguf.get()));
     gguf_get_meta_data(gguf.get(), bytes.data());
     return bytes;
@@ -167,7 +116,7 @@ void write_gguf(const Path& path, const ModelSpec& spec, const Vocabulary& vocab
     for (TensorId id = 0; id < std::ssize(spec.tensors); ++id) {
         const TensorSpec& tensor = spec.tensors[id];
         const int64_t step = divide_up(chunk_values, tensor.columns);
-        const int64_t all_rows = tensor.matrices() * tensor.rows;
+        const int64_t all_rows = tensor.matrices * tensor.rows;
         for (Range rows; rows.end < all_rows;) {
             rows = {rows.end, std::min(rows.end + step, round_up(rows.end + 1, tensor.rows))};
             chunks.push_back(std::async(std::launch::async, [&source, &tensor, id, rows, all_rows] {
@@ -180,7 +129,7 @@ void write_gguf(const Path& path, const ModelSpec& spec, const Vocabulary& vocab
         }
     }
     write_until(0);
-    const auto divisors = std::as_bytes(std::span(spec.config.rope.divisors));
+    const auto divisors = std::as_bytes(std::span(spec.rope_divisors));
     file.write(divisors);
     file.write(padding_after(std::ssize(divisors)));
     file.commit();

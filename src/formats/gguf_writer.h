@@ -6,12 +6,12 @@
 #include "base/file.h"
 #include "base/range.h"
 #include "formats/vocabulary.h"
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 
-// Fills `encoded` with rows of a tensor in the tensor's type. Rows are counted on through its experts,
-// and those of one call belong to one expert. Called from several threads at once.
+// Fills `encoded` with rows of a tensor in the tensor's type. Rows are counted on through its matrices,
+// and those of one call belong to one. Called from several threads at once.
 using RowSource = std::function<void(TensorId tensor, Range rows, std::byte* encoded)>;
 
 // The file appears at `path` only once it is whole.

@@ -41,8 +41,7 @@ Path piece_path(const std::string& digest) {
 ModelFile ModelFile::from_pieces(const Json& manifest) {
     ModelFile model;
     model.headers_ = manifest.at("headers");
-    model.spec_ = spec_from_gguf(model.headers_);
-    manifest.at("rope_divisors").get_to(model.spec_.config.rope.divisors);
+    model.spec_ = spec_from_gguf(model.headers_, manifest.at("rope_divisors"));
     model.pieces_.resize(model.spec_.tensors.size());
     for (const Json& entry : manifest.at("pieces"))
         model.pieces_.at(entry[0]).push_back(
@@ -54,8 +53,7 @@ Json ModelFile::manifest(const std::vector<Piece>& pieces) const {
     Json entries = Json::array();
     for (const auto& [tensor, rows, columns, digest] : pieces)
         entries.push_back({tensor, rows.begin, rows.end, columns.begin, columns.end, digest});
-    return {
-        {"headers", headers_}, {"rope_divisors", spec_.config.rope.divisors}, {"pieces", std::move(entries)}};
+    return {{"headers", headers_}, {"rope_divisors", spec_.rope_divisors}, {"pieces", std::move(entries)}};
 }
 
 std::string ModelFile::fingerprint() const {
@@ -74,15 +72,19 @@ ModelFile::ModelFile(const Path& path) {
         files_.push_back(File::open(name));
         headers_.push_back(read_gguf_header(files_.back()));
     }
-    spec_ = spec_from_gguf(headers_);
+    spec_ = spec_from_gguf(headers_, read_rope_divisors());
     for (const TensorSpec& tensor : spec_.tensors) locations_.push_back(locate(tensor.name));
-    if (const Location found = locate(rope_divisors_name); found.file != nullptr) {
-        std::vector<std::byte> bytes(found.stored.size);
-        found.file->read(found.stored.offset, bytes);
-        spec_.config.rope.divisors.resize(found.stored.shape[0]);
-        decode_rows(found.stored.type, bytes.data(), spec_.config.rope.divisors);
-        validate(spec_.config, names.front());
-    }
+}
+
+// One of a strange type or shape is refused later, with the other tensors.
+std::vector<float> ModelFile::read_rope_divisors() const {
+    const auto [file, stored] = locate(rope_divisors_name);
+    if (file == nullptr || !is_weight_type(stored.type) || stored.shape[0] > most_rope_divisors) return {};
+    std::vector<std::byte> bytes(ggml_row_size(stored.type, stored.shape[0]));
+    file->read(stored.offset, bytes);
+    std::vector<float> divisors(stored.shape[0]);
+    decode_rows(stored.type, bytes.data(), divisors);
+    return divisors;
 }
 
 ModelFile ModelFile::in_memory(ModelSpec spec, std::vector<std::vector<std::byte>> tensors) {
@@ -144,9 +146,11 @@ void ModelFile::read_floats(TensorId tensor, int64_t row, std::span<float> value
 }
 
 void ModelFile::read_embeddings(std::span<const Token> tokens, std::span<float> rows) const {
-    const int64_t width = spec_.config.width;
+    const int64_t width = spec_.width;
     for (size_t i = 0; i < tokens.size(); ++i)
         read_floats(spec_.embedding, tokens[i], rows.subspan(i * width, width));
+    if (spec_.embedding_scale == 1) return;
+    for (float& value : rows.first(tokens.size() * width)) value *= spec_.embedding_scale;
 }
 
 }  // namespace inspan

@@ -8,7 +8,7 @@
 #include "base/file.h"
 #include "base/range.h"
 #include "formats/gguf_header.h"
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 
@@ -52,6 +52,7 @@ private:
     };
     ModelFile() = default;
     Location locate(const std::string& name) const;
+    std::vector<float> read_rope_divisors() const;
     void read_pieces(TensorId tensor, Range rows, Range columns, std::byte* destination) const;
 
     std::vector<File> files_;

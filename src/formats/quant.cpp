@@ -34,28 +34,35 @@ bool is_sensitive(int64_t layer, int64_t layers) {
     return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
-ggml_type mixed_type(const Quant& quant, const TensorSpec& tensor, const ModelConfig& config) {
+int64_t group_size(const ModelSpec& spec) {
+    const Axis* heads = spec.axis(axes::heads);
+    return heads == nullptr ? 1 : heads->group;
+}
+
+ggml_type mixed_type(const Quant& quant, const TensorSpec& tensor, const ModelSpec& spec) {
     const bool value = tensor.role == Role::value;
     const bool down = tensor.role == Role::down;
     const bool output = tensor.role == Role::attention_output;
+    // Models that are published in MXFP4 have only their experts in it.
+    if (quant.type == GGML_TYPE_MXFP4 && spec.experts.count > 0 && !tensor.name.ends_with("_exps.weight"))
+        return GGML_TYPE_Q8_0;
     // In a model of eight experts attention is a small part, so precision there is cheap.
-    if (quant.mix != Mix::none && config.experts.count == 8) {
+    if (quant.mix != Mix::none && spec.experts.count == 8) {
         if (value || tensor.role == Role::key) return GGML_TYPE_Q8_0;
         if (output) return quant.mix == Mix::large ? quant.type : GGML_TYPE_Q5_K;
     }
     if (quant.mix == Mix::none || !(value || down || output)) return quant.type;
-    if (quant.type == GGML_TYPE_Q2_K)
-        return value && config.group_size() >= 4 ? GGML_TYPE_Q4_K : GGML_TYPE_Q3_K;
+    if (quant.type == GGML_TYPE_Q2_K) return value && group_size(spec) >= 4 ? GGML_TYPE_Q4_K : GGML_TYPE_Q3_K;
     if (quant.mix == Mix::large) return GGML_TYPE_Q5_K;
     if (quant.type == GGML_TYPE_Q3_K) {
         if (quant.mix == Mix::small) return quant.type;
-        const bool early = (value && tensor.layer < 2) || (down && tensor.layer < config.layers / 16);
+        const bool early = (value && tensor.layer < 2) || (down && tensor.layer < spec.layers / 16);
         return early ? GGML_TYPE_Q5_K : GGML_TYPE_Q4_K;
     }
     if (output) return quant.type;
     if (quant.mix == Mix::medium)
-        return is_sensitive(tensor.layer, config.layers) ? GGML_TYPE_Q6_K : quant.type;
-    return tensor.layer < (value ? 4 : config.layers / 8) ? GGML_TYPE_Q5_K : quant.type;
+        return is_sensitive(tensor.layer, spec.layers) ? GGML_TYPE_Q6_K : quant.type;
+    return tensor.layer < (value ? 4 : spec.layers / 8) ? GGML_TYPE_Q5_K : quant.type;
 }
 
 // For rows that are not a whole number of blocks: a type with smaller blocks and no less precision.
@@ -72,13 +79,12 @@ ggml_type fitting_type(ggml_type type, int64_t columns) {
 
 ggml_type type_for(const Quant& quant, const ModelSpec& spec, TensorId id) {
     const TensorSpec& tensor = spec.tensors[id];
-    if (tensor.is_vector() || tensor.role == Role::router) return GGML_TYPE_F32;
+    if (!tensor.is_matrix() || tensor.role == Role::router) return GGML_TYPE_F32;
     if (id == spec.head && ggml_is_quantized(quant.type) && quant.type != GGML_TYPE_Q8_0)
         return GGML_TYPE_Q6_K;
-    const ggml_type type = mixed_type(quant, tensor, spec.config);
+    const ggml_type type = mixed_type(quant, tensor, spec);
     // In the 70B shapes eight heads share each value, so precision there is cheap.
-    const bool shared_value =
-        tensor.role == Role::value && spec.config.layers == 80 && spec.config.group_size() > 1;
+    const bool shared_value = tensor.role == Role::value && spec.layers == 80 && group_size(spec) > 1;
     return shared_value && (type == GGML_TYPE_Q3_K || type == GGML_TYPE_Q4_K) ? GGML_TYPE_Q5_K : type;
 }
 

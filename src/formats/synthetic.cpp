@@ -22,14 +22,16 @@ float random_value(uint64_t counter) {
 // they do in a trained model. Without large embeddings, attention would make all tokens alike.
 float deviation_of(const ModelSpec& spec, TensorId id) {
     const TensorSpec& tensor = spec.tensors[id];
-    if (tensor.is_vector()) return tensor.name.ends_with("exp_probs_b.bias") ? 0.02F : 0.2F;
-    if (id == spec.embedding && id != spec.head && spec.config.experts.count > 0)
-        return std::sqrt(static_cast<float>(spec.config.layers));
+    if (tensor.role == Role::choice_bias || tensor.role == Role::decay) return 0.02F;
+    if (tensor.role == Role::norm || tensor.role == Role::bias) return 0.2F;
+    if (id == spec.embedding && id != spec.head && spec.experts.count > 0)
+        return std::sqrt(static_cast<float>(spec.layers));
     return 1 / std::sqrt(static_cast<float>(tensor.columns));
 }
 
 std::vector<float> random_values(const ModelSpec& spec, TensorId id, uint64_t counter, int64_t count) {
-    const float mean = spec.tensors[id].role == Role::norm ? 1 : 0;
+    const Role role = spec.tensors[id].role;
+    const float mean = role == Role::norm ? 1 : role == Role::decay ? -0.1F : 0;
     const float deviation = deviation_of(spec, id);
     std::vector<float> values(count);
     for (float& value : values) value = mean + deviation * random_value(counter++);
@@ -41,7 +43,8 @@ void fill_rows(const ModelSpec& spec, TensorId id, Range rows, std::byte* encode
     const uint64_t counter = mix_bits(id) + rows.begin * tensor.columns;
     const int64_t count = rows.size() * tensor.columns;
     const int64_t piece = std::gcd(tensor.columns, 256);
-    if (tensor.columns < 1024 && tensor.experts * tensor.rows * tensor.columns < 1 << 22) {
+    if (tensor.columns < 1024 && (tensor.matrices == 1 || tensor.role == Role::expansion ||
+                                  tensor.matrices * tensor.rows * tensor.columns < 1 << 22)) {
         encode_rows(tensor.type, random_values(spec, id, counter, count), tensor.columns, encoded);
         return;
     }
@@ -60,7 +63,7 @@ void fill_rows(const ModelSpec& spec, TensorId id, Range rows, std::byte* encode
 }  // namespace
 
 void write_synthetic(const Path& path, const ModelSpec& spec) {
-    write_gguf(path, spec, byte_vocabulary(spec.config.vocabulary),
+    write_gguf(path, spec, byte_vocabulary(spec.vocabulary),
                [&](TensorId id, Range rows, std::byte* encoded) { fill_rows(spec, id, rows, encoded); });
 }
 

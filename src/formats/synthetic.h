@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 

@@ -81,10 +81,14 @@ std::string checkpoint_format(const Fields& config) {
         const std::string type = config.text("dtype", config.text("torch_dtype", "bfloat16"));
         return find_quant(type) ? type : "BF16";
     }
+    if (method == "mxfp4") return "MXFP4";
+    if (method.starts_with("modelopt"))
+        return lower(quantization.text("quant_algo", "")) == "fp8" ? "FP8" : "NVFP4";
     if (method.find("fp8") != std::string::npos) return "FP8";
     if (method == "awq" || method == "gptq") return quantization.integer("bits", 4) == 8 ? "W8A16" : method;
     if (method == "bitsandbytes") return quantization.flag("load_in_4bit", false) ? "W4A16" : "W8A16";
     if (const Fields group = quantization.object("config_groups").object("group_0"); group.has("weights")) {
+        if (lower(quantization.text("format", "")).starts_with("nvfp4")) return "NVFP4";
         return group.object("weights").integer("num_bits") == 4 ? "W4A16"
                : group.has("input_activations")                 ? "W8A8"
                                                                 : "W8A16";

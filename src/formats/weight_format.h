@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 

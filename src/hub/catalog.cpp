@@ -1,6 +1,7 @@
 #include "hub/catalog.h"
 
 #include "base/strings.h"
+#include "families/describe.h"
 
 namespace inspan {
 
@@ -25,7 +26,7 @@ std::string shape_key(std::string_view name) {
     std::string key = name_key(name.substr(name.rfind('/') + 1));
     if (key.starts_with("meta")) key.erase(0, 4);
     for (const std::string_view suffix :
-         {"hf", "2507", "0528", "0324", "v01", "v03", "instruct", "chat", "base"}) {
+         {"hf", "2507", "2512", "0528", "0324", "v01", "v03", "instruct", "thinking", "chat", "base", "it"}) {
         if (key.ends_with(suffix)) key.resize(key.size() - suffix.size());
     }
     return key;
@@ -49,10 +50,10 @@ std::optional<Json> find_catalog_entry(std::string_view name) {
     return std::nullopt;
 }
 
-std::optional<ModelConfig> find_catalog_model(std::string_view name) {
+std::optional<ModelSpec> find_catalog_model(std::string_view name) {
     const std::optional<Json> entry = find_catalog_entry(name);
     if (!entry) return std::nullopt;
-    return config_from_json(Fields(*entry, "the model catalog"), entry->at("name"));
+    return describe(Fields(*entry, "the model catalog"), entry->at("name"));
 }
 
 }  // namespace inspan

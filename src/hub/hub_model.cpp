@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "families/describe.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf_spec.h"
 #include "formats/gguf_vocabulary.h"
@@ -92,7 +93,7 @@ Path fetch_checkpoint(const HubRepository& repository, const Path& folder, const
     if (quant) check_import_quant(*quant);
     const Json json = read_config_json(fetch_small(repository, folder, "config.json"));
     const Fields config(json, repository.name());
-    const int64_t vocabulary_size = config_from_json(config, repository.name()).vocabulary;
+    const int64_t vocabulary_size = describe(config, repository.name()).vocabulary;
     read_quantization_config(config);
     for (const char* path : vocabulary_file_names) {
         if (repository.find(path) != nullptr) fetch_small(repository, folder, path);

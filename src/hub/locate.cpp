@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "families/describe.h"
 #include "formats/checkpoint.h"
 #include "formats/synthetic.h"
 #include "hub/catalog.h"
@@ -19,25 +20,23 @@ bool is_present(const Path& path) {
 }
 
 // A shape from the catalog or from a config.json, whose name then changes with its contents.
-ModelConfig find_shape(const std::string& name) {
+ModelSpec find_shape(const std::string& name) {
     if (lower(name).ends_with(".json")) {
         const Json json = read_config_json(name);
-        return config_from_json(
-            Fields(json, name),
-            fmt::format("{:.80}-{}", name_key(Path(name).stem().string()), short_hash(dump_json(json))));
+        return describe(Fields(json, name), fmt::format("{:.80}-{}", name_key(Path(name).stem().string()),
+                                                        short_hash(dump_json(json))));
     }
-    if (const std::optional<ModelConfig> config = find_catalog_model(name)) return *config;
+    if (std::optional<ModelSpec> spec = find_catalog_model(name)) return std::move(*spec);
     throw bad_input("no shape is called '{}'. {}", name, suggest(name, catalog_model_names()));
 }
 
 Path locate_synthetic(const ModelName& model) {
-    const ModelConfig config = find_shape(model.name);
+    ModelSpec spec = find_shape(model.name);
     const Quant quant = quant_named(model.quant.empty() ? default_synthetic_quant : model.quant);
-    Path path = cache_folder("synthetic") / fmt::format("{}-{}.gguf", lower(config.name), quant.name);
+    Path path = cache_folder("synthetic") / fmt::format("{}-{}.gguf", lower(spec.name), quant.name);
     note("{} is synthetic: its weights are random, so its speed is real and its text is noise", model.name);
     make_once(path, [&] {
-        ModelSpec spec = describe(config);
-        spec.config.name = fmt::format("synthetic {} (random weights)", config.name);
+        spec.name = fmt::format("synthetic {} (random weights)", spec.name);
         assign_types(spec, quant);
         note("generating {} ({})", path.string(), format_bytes(spec.bytes()));
         write_synthetic(path, spec);

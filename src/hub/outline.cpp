@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "families/describe.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf_spec.h"
 #include "formats/model_file.h"
@@ -14,7 +15,7 @@ namespace inspan {
 namespace {
 
 ModelOutline outline_config(const Fields& config, const std::string& name, const std::string& format) {
-    ModelOutline outline{describe(config_from_json(config, name))};
+    ModelOutline outline{describe(config, name)};
     assign_format(outline.spec, format.empty() ? checkpoint_format(config) : format);
     outline.has_own_format =
         format.empty() || (config.has("quantization_config") && outline.spec.format == "FP8");

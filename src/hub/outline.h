@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 

@@ -70,9 +70,11 @@ std::string more_gpus(const Setting& setting, Demand demand, const HardwareCatal
 int64_t longest_context(const Setting& setting, const Demand& demand, const Layout& layout) {
     // Activations can grow with the context too, so the bound from the cache alone is searched below.
     int64_t fitting = layout.shortfall() <= 0 ? layout.plan.capacity.context : 0;
-    int64_t bound = std::min(setting.spec.config.context, layout.pool_cells);
+    int64_t bound = std::min(setting.spec.context, layout.pool_cells());
     Plan plan = layout.plan;
     plan.capacity.sequences = 1;
+    plan.capacity.spare_slots =
+        std::min(plan.capacity.spare_slots, demand.spare_slots(setting.spec.state, 1));
     for (plan.capacity.context = bound; fitting < bound;
          plan.capacity.context = std::min(bound, round_up((fitting + bound + 1) / 2, page_cells))) {
         if (evaluate(setting, demand, plan).fits()) {

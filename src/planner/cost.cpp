@@ -38,7 +38,7 @@ Use dense_use(const Products& products, double rows) {
 }
 
 // In each layer the stage waits for the rank whose experts were chosen most.
-Use expert_use(const Products& products, const ExpertConfig& experts, int64_t held, int ep, double rows) {
+Use expert_use(const Products& products, const Routing& experts, int64_t held, int ep, double rows) {
     if (products.weights == 0) return {products, 0, 0};
     const double tokens = std::max(rows, 1.0);
     const double chance = static_cast<double>(experts.active) / experts.count;
@@ -50,7 +50,7 @@ Use expert_use(const Products& products, const ExpertConfig& experts, int64_t he
 
 std::array<Use, 5> uses_of(const Work& work, const ModelSpec& spec, const Plan& plan, const StepShape& step) {
     const StepShape own = own_part(plan, step);
-    const ExpertConfig& experts = spec.config.experts;
+    const Routing& experts = spec.experts;
     return {dense_use(work.all.dense, own.tokens), dense_use(work.outputs.dense, own.outputs),
             dense_use(work.gathered, step.outputs),
             expert_use(work.all.experts, experts, work.held_experts, plan.ep, step.tokens),
@@ -63,11 +63,23 @@ double touched_values(const Work& work, const Plan& plan, const StepShape& step)
            work.all.expert_values * step.tokens + work.outputs.expert_values * step.outputs;
 }
 
-// Engines that are not built on ggml expand a latent cache before a batch attends to it.
-double attention_multiplications(const Work& work, const Engine& engine, const StepShape& step) {
+struct StateUse {
+    double bytes = 0;
+    double multiplications = 0;
+};
+
+// Engines that are not built on ggml expand a latent cache before a batch attends to it. A recurrent state is
+// read and written once for each sequence.
+StateUse state_use(const Work& work, const Engine& engine, const StepShape& step) {
     const bool expands = !engine.uses_ggml && step.tokens > step.sequences;
-    return step.tokens * step.context *
-           (expands ? work.expanded_attention_multiplications : work.attention_multiplications);
+    StateUse use{2 * step.sequences * work.recurrent_bytes, step.tokens * work.recurrent_multiplications};
+    for (const auto& [window, load] : work.attention) {
+        const double seen = window > 0 ? std::min<double>(window, step.context) : step.context;
+        use.bytes += step.sequences * seen * load.cell_bytes;
+        use.multiplications +=
+            step.tokens * seen * (expands ? load.expanded_multiplications : load.multiplications);
+    }
+    return use;
 }
 
 Cost catalog_cost(const Setting& setting, const Plan& plan, const StageModel::Worker& worker,
@@ -99,10 +111,9 @@ Cost catalog_cost(const Setting& setting, const Plan& plan, const StageModel::Wo
         cost.add(overlapped(products.bytes / (read_rate * reading), 2 * products.weights * tokens / rate, 2),
                  part);
     }
-    cost.add(overlapped(own.sequences * own.context * work.kv_bytes_per_cell /
-                            (device->bandwidth * engine[Constant::cache_read]),
-                        2 * attention_multiplications(work, setting.engine, own) / (matrix * device->flops),
-                        2));
+    const StateUse state = state_use(work, engine, own);
+    cost.add(overlapped(state.bytes / (device->bandwidth * engine[Constant::cache_read]),
+                        2 * state.multiplications / (matrix * device->flops), 2));
     // Norms, sums and the like are bound by memory, and each value is written once and read once.
     cost.memory += 2 * engine.activation_bytes * touched_values(work, plan, step) / read_rate;
     cost.overhead =
@@ -144,9 +155,9 @@ Cost measured_cost(const Setting& setting, const Plan& plan, const StageModel::W
         }
         cost.add(overlapped(products.bytes * byte_s, compute_s * slower_compute, 4), part);
     }
-    cost.add(overlapped(
-        slower_read * own.sequences * own.context * work.kv_bytes_per_cell / speed.cache_read,
-        slower_compute * attention_multiplications(work, setting.engine, own) / speed.attention, 4));
+    const StateUse state = state_use(work, setting.engine, own);
+    cost.add(overlapped(slower_read * state.bytes / speed.cache_read,
+                        slower_compute * state.multiplications / speed.attention, 4));
     cost.compute += slower_compute * touched_values(work, plan, step) / speed.values;
     cost.overhead =
         (worker.device->runs_our_cuda() ? work.cuda_kernels : work.ops) * speed.op_s + speed.step_s;
@@ -159,7 +170,7 @@ void add_exchanges(Cost& cost, const Curve& curve, double bytes, double count) {
 }
 
 // Each takes as long as the rank that sends the most rows, or the one that receives the most.
-void add_transfers(Cost& cost, const ExpertConfig& experts, const Plan& plan, const StageModel& model,
+void add_transfers(Cost& cost, const Routing& experts, const Plan& plan, const StageModel& model,
                    const StepShape& step, double row_bytes) {
     const Work& work = model.workers[0].work;
     const StepShape own = own_part(plan, step);
@@ -181,7 +192,7 @@ void add_transfers(Cost& cost, const ExpertConfig& experts, const Plan& plan, co
 
 // A row on its way through host memory. Within one host, only a GPU's own link limits it.
 double host_row_bytes(const Setting& setting, const Plan& plan, const StageModel& model, Wire on_own_link) {
-    const int64_t width = setting.spec.config.width;
+    const int64_t width = setting.spec.width;
     const bool rounds = model.workers[0].device->is_cpu || setting.topology.hosts() > 1;
     return static_cast<double>(setting.engine.is_inspan()
                                    ? wire_bytes(rounds ? plan.wire : on_own_link, width)
@@ -189,7 +200,7 @@ double host_row_bytes(const Setting& setting, const Plan& plan, const StageModel
 }
 
 double device_row_bytes(const Setting& setting, const Plan& plan, double rows) {
-    return cuda::LinkSizes(setting.spec.config, plan).row_bytes(static_cast<int64_t>(rows));
+    return cuda::LinkSizes(setting.spec, plan).row_bytes(static_cast<int64_t>(rows));
 }
 
 double summed_row_bytes(const Setting& setting, const Plan& plan, const StageModel& model, double rows) {
@@ -220,9 +231,11 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
     add_exchanges(cost, model.reduce, step.tokens * reduced_bytes, work.all.reductions);
     add_exchanges(cost, model.reduce, std::max(step.outputs, 1.0) * reduced_bytes,
                   work.outputs.reductions * std::min(step.outputs, 1.0));
+    add_exchanges(cost, model.reduce, step.tokens * wire_bytes(Wire::f32, work.exact_width),
+                  work.all.exact_reductions);
     add_exchanges(cost, model.handoff, own_part(plan, step).tokens * row_bytes, 1);
     if (plan.form == ExpertForm::data_parallel_attention) {
-        add_transfers(cost, setting.spec.config.experts, plan, model, step,
+        add_transfers(cost, setting.spec.experts, plan, model, step,
                       model.sums_on_devices ? device_row_bytes(setting, plan, step.tokens) : row_bytes);
     } else if (const DeviceSpec& device = *model.workers[0].device;
                setting.engine.is_inspan() && plan.ep > 1 && device.backend == backends::ggml) {

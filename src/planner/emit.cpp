@@ -80,7 +80,8 @@ std::string llama_command(const Server& server, int node) {
                                       plan.capacity.cells(), plan.capacity.sequences);
     std::vector<int64_t> parts;
     if (plan.tp() > 1) {
-        for (const Shard& share : plan.stages[0].shards) parts.push_back(share.channels.size());
+        const char* axis = plan.shard_of(0)[axes::channels].empty() ? axes::vocabulary : axes::channels;
+        for (const Range part : plan.stages[0].parts(axis)) parts.push_back(part.size());
     } else {
         for (const Stage& stage : plan.stages) parts.push_back(stage.layers.size());
         // llama.cpp counts the output head as one more layer, and puts remote devices first.

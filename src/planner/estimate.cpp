@@ -24,16 +24,16 @@ PipelineCost pipeline_cost(const Setting& setting, const Layout& layout, const S
 }
 
 // In one expert layer, for rows of a sequence that the stage's first member owns.
-Bytes dispatched_bytes(const ModelConfig& config, const Plan& plan, int rank, int64_t rows) {
-    const std::vector<Shard>& shares = plan.stages[rank / plan.tp()].shards;
+Bytes dispatched_bytes(const ModelSpec& spec, const Plan& plan, int rank, int64_t rows) {
+    const std::vector<Range> experts = plan.stage_of(rank).parts(axes::experts);
     const auto visiting_bytes = [&](int member) {
-        return std::llround(visit_chance(config.experts, shares[member].experts.size()) *
-                            static_cast<double>(wire_bytes(plan.wire, rows * config.width)));
+        return std::llround(visit_chance(spec.experts, experts[member].size()) *
+                            static_cast<double>(wire_bytes(plan.wire, rows * spec.width)));
     };
     if (rank % plan.tp() > 0) return visiting_bytes(rank % plan.tp());
     Bytes sent = 0;
     for (int member = 1; member < plan.tp(); ++member)
-        sent += wire_bytes(Wire::f32, rows * 2 * config.experts.active) + visiting_bytes(member);
+        sent += wire_bytes(Wire::f32, rows * 2 * spec.experts.active) + visiting_bytes(member);
     return sent;
 }
 
@@ -76,7 +76,7 @@ Estimate estimate(const Setting& setting, const Layout& layout, const Workload& 
     const int replicas = static_cast<int>(std::min<int64_t>(layout.plan.dp, workload.users));
     const auto users = static_cast<double>(divide_up(workload.users, replicas));
     // Requests that grow together need their final length at once; staggered ones, their mean length.
-    const double room = std::floor(static_cast<double>(layout.pool_cells) / (prompt + 0.75 * output));
+    const double room = layout.room_for(prompt + 0.75 * output);
     const double running = std::max(1.0, std::min({users, room, static_cast<double>(engine.max_sequences)}));
     const double prompts_s = prefill_cost(setting, layout, prompt, running, replicas).total();
     const double step_s = decode_cost(setting, layout, context, running, replicas).total();
@@ -113,30 +113,34 @@ std::vector<Bytes> sent_bytes(const Setting& setting, const Layout& layout, cons
         const bool has_rows = member % plan.arenas() == 0;
         // Our CUDA backend counts each of a rank's own rows once for every other member.
         const auto to_all = [&](int64_t rows) {
-            return has_rows ? (plan.tp() - 1) * rows * cuda::LinkSizes(spec.config, plan).row_bytes(rows) : 0;
+            return has_rows ? (plan.tp() - 1) * rows * cuda::LinkSizes(spec, plan).row_bytes(rows) : 0;
         };
         const auto exchanged = [&](const RowWork& path, int64_t rows) {
             if (plan.form == ExpertForm::data_parallel_attention)
                 return path.dispatches *
-                       (on_devices ? 2 * to_all(rows) : dispatched_bytes(spec.config, plan, rank, rows));
+                       (on_devices ? 2 * to_all(rows) : dispatched_bytes(spec, plan, rank, rows));
             const auto group = std::span(hosts).subspan(rank - member, plan.tp());
             const auto summed = [&](int64_t some) {
-                return on_devices ? to_all(some)
-                                  : all_reduce_sent_bytes(plan.wire, some * spec.config.width, group, member);
+                const Bytes each = on_devices
+                                       ? to_all(some)
+                                       : all_reduce_sent_bytes(plan.wire, some * spec.width, group, member);
+                const Bytes exact =
+                    on_devices ? (plan.tp() - 1) * some * cuda::LinkSizes::exact_row_bytes(work.exact_width)
+                               : all_reduce_sent_bytes(Wire::f32, some * work.exact_width, group, member);
+                return path.reductions * each + path.exact_reductions * exact;
             };
-            return path.reductions * (layout.runs_in_halves(stage, static_cast<double>(rows))
-                                          ? summed(rows / 2) + summed(rows - rows / 2)
-                                          : summed(rows));
+            return layout.runs_in_halves(stage, static_cast<double>(rows))
+                       ? summed(rows / 2) + summed(rows - rows / 2)
+                       : summed(rows);
         };
         for (const auto& [tokens, count] : steps) {
-            sent[rank] +=
-                count * (exchanged(work.all, tokens) +
-                         (has_rows && !last ? wire_bytes(plan.wire, tokens * spec.config.width) : 0));
+            sent[rank] += count * (exchanged(work.all, tokens) +
+                                   (has_rows && !last ? wire_bytes(plan.wire, tokens * spec.width) : 0));
         }
         sent[rank] += workload.output_tokens * exchanged(work.outputs, 1);
         if (!last) continue;
         // Each member but the first offers its best token and logit, after the first has sent it the row.
-        const Bytes row = on_devices ? to_all(1) : (plan.tp() - 1) * wire_bytes(plan.wire, spec.config.width);
+        const Bytes row = on_devices ? to_all(1) : (plan.tp() - 1) * wire_bytes(plan.wire, spec.width);
         sent[rank] += workload.output_tokens * (member > 0 ? 8 : plan.arenas() > 1 ? row : 0);
     }
     return sent;

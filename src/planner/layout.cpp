@@ -1,7 +1,11 @@
 #include "planner/layout.h"
 
+#include <cmath>
+
 #include "planner/links.h"
 #include "sharding/cuda_memory.h"
+#include "sharding/float_memory.h"
+#include "sharding/shard.h"
 
 namespace inspan {
 namespace {
@@ -19,21 +23,39 @@ bool are_alike(const DeviceSpec& a, const DeviceSpec& b) {
            a.model == b.model && a.backend == b.backend;
 }
 
-// Two shares with the same signature lower to programs of the same sizes.
-std::vector<int64_t> signature_of(const Shard& share, const ModelConfig& config) {
-    const int64_t block = ggml_blck_size(GGML_TYPE_Q4_K);
-    return {
-        share.query_heads.size(),
-        share.query_heads.begin * (config.is_latent() ? config.latent.value_size : config.head_size) % block,
-        share.channels.size(),
-        share.channels.begin % block,
-        share.vocabulary.size(),
-        share.experts.size(),
-        share.expert_channels.size(),
-        share.expert_channels.begin % block,
-        share.shared_channels.size(),
-        share.shared_channels.begin % block};
-}
+// Two shards with the same signature have graphs of the same sizes. Those depend on where quantisation blocks
+// are cut, and on who adds the biases of sums.
+class Signer {
+public:
+    explicit Signer(const ModelSpec& spec) : spec_(spec), units_(spec.axes.size()) {
+        for (const Node& node : spec.nodes) {
+            for (const std::optional<Weight>& weight : node.weights) {
+                if (!weight) continue;
+                has_biases_ = has_biases_ || weight->added_once != no_axis;
+                const Band& band = weight->columns.bands[0];
+                if (band.axis != no_axis && spec.tensors[weight->tensor].is_matrix())
+                    units_[band.axis] = band.unit;
+            }
+        }
+    }
+
+    std::vector<int64_t> operator()(const Shard& shard) const {
+        std::vector<int64_t> signature;
+        for (size_t axis = 0; axis < units_.size(); ++axis) {
+            const Range part = shard[spec_.axes[axis].name];
+            signature.push_back(part.size());
+            signature.push_back(has_biases_ && part.begin == 0
+                                    ? -1
+                                    : part.begin * units_[axis] % ggml_blck_size(GGML_TYPE_Q4_K));
+        }
+        return signature;
+    }
+
+private:
+    const ModelSpec& spec_;
+    std::vector<int64_t> units_;  // the columns of a matrix for each index of an axis
+    bool has_biases_ = false;
+};
 
 // Out of one device and into another by way of their host, whatever better link they may have.
 Curve staging_curve(const Topology& topology, std::span<const DeviceSpec> group) {
@@ -60,25 +82,53 @@ bool sums_on_devices(const Setting& setting, const Plan& plan, size_t first_rank
 struct Lowered {
     Work work;
     RankMemory memory;
+    StateLayout state;
     Bytes cuda_bytes = 0;  // in place of its activation_bytes
     std::vector<const DeviceSpec*> devices;
 };
 
 Lowered lower_rank(const Setting& setting, const Plan& plan, int rank) {
     const auto& [spec, topology, engine] = setting;
-    const RankProgram program = lower(spec, plan, rank);
-    RankMemory memory{program.weight_bytes(), program.kv_bytes(),
-                      program.activation_bytes() * engine.activation_bytes / 4};
-    if (engine.embedding_on_device && rank < plan.tp() && (!spec.config.tied || plan.pp() > 1)) {
+    const RankGraph graph = shard(spec, plan, rank);
+    RankMemory memory{graph.weight_bytes(), graph.state.bytes(),
+                      activation_bytes(graph) * engine.activation_bytes / 4};
+    if (engine.embedding_on_device && rank < plan.tp() && (!spec.is_tied() || plan.pp() > 1)) {
         memory.weight_bytes += spec.tensors[spec.embedding].bytes() / plan.tp();
     }
     const bool has_cuda = std::ranges::any_of(
         topology.devices, [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); });
-    return {work_of(spec, program, plan.stages[rank / plan.tp()].shards[rank % plan.tp()]), memory,
-            has_cuda ? cuda::working_bytes(spec, plan, program) : 0};
+    return {work_of(graph), memory, graph.state, has_cuda ? cuda::working_bytes(spec, plan, graph) : 0};
+}
+
+// Of ranks whose states are alike, only the fullest counts.
+void add_room(std::vector<StateRoom>& rooms, const RankMemory& memory, const StateLayout& state) {
+    const StateRoom room{static_cast<double>(std::max<Bytes>(memory.kv_bytes - memory.shortfall(), 0)),
+                         static_cast<double>(state.unit_bytes(Pool::pages)),
+                         static_cast<double>(state.ring_cells * state.unit_bytes(Pool::rings) +
+                                             state.unit_bytes(Pool::slots))};
+    if (rooms.empty() || rooms.back().cell_bytes != room.cell_bytes ||
+        rooms.back().slot_bytes != room.slot_bytes)
+        rooms.push_back(room);
+    rooms.back().bytes = std::min(rooms.back().bytes, room.bytes);
 }
 
 }  // namespace
+
+double Layout::room_for(double tokens) const {
+    double least = INFINITY;
+    for (const StateRoom& room : rooms)
+        least = std::min(least, room.bytes / (tokens * room.cell_bytes + room.slot_bytes));
+    return std::floor(least * plan.arenas());
+}
+
+int64_t Layout::pool_cells() const {
+    double least = 0x1p62;
+    for (const StateRoom& room : rooms) {
+        if (room.cell_bytes > 0)
+            least = std::min(least, std::floor(room.bytes / room.cell_bytes) * plan.arenas());
+    }
+    return static_cast<int64_t>(least);
+}
 
 Bytes usable_bytes(const DeviceSpec& device, const Engine& engine) {
     return static_cast<Bytes>(static_cast<double>(device.memory) * engine.memory_fraction) -
@@ -100,7 +150,8 @@ bool Layout::runs_in_halves(size_t stage, double tokens) const {
 }
 
 Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
-    Layout layout{std::move(plan), {}, {}, INT64_MAX};
+    Layout layout{std::move(plan)};
+    const Signer signature_of(setting.spec);
     const Plan& placed = layout.plan;
     // On a GPU, ggml's attention also needs a mask of the step's tokens by the sequence's positions.
     const Bytes mask_bytes = !setting.engine.uses_ggml ? 0
@@ -110,9 +161,9 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
         StageModel& model = layout.stages.emplace_back();
         model.sums_on_devices = sums_on_devices(setting, placed, layout.ranks.size());
         std::map<std::vector<int64_t>, Lowered> seen;
-        for (const Shard& share : stage.shards) {
+        for (const Shard& own : stage.shards) {
             const int rank = static_cast<int>(layout.ranks.size());
-            const auto [entry, is_new] = seen.try_emplace(signature_of(share, setting.spec.config));
+            const auto [entry, is_new] = seen.try_emplace(signature_of(own));
             Lowered& lowered = entry->second;
             if (is_new) lowered = lower_rank(setting, placed, rank);
             RankMemory memory = lowered.memory;
@@ -135,9 +186,7 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
                 lowered.devices.push_back(&device);
                 model.workers.push_back({&device, lowered.work});
             }
-            layout.pool_cells =
-                std::min(layout.pool_cells, std::max<Bytes>(memory.kv_bytes - memory.shortfall(), 0) /
-                                                lowered.work.kv_bytes_per_cell * placed.arenas());
+            add_room(layout.rooms, memory, lowered.state);
             layout.ranks.push_back(memory);
         }
     }

@@ -3,6 +3,7 @@
 
 #include "planner/engines.h"
 #include "planner/work.h"
+#include "sharding/plan.h"
 #include "topology/topology.h"
 
 namespace inspan {
@@ -46,20 +47,32 @@ struct StageModel {
     double remote_part = 0;
 };
 
+// What an arena could keep on one rank, if its state took all spare memory.
+struct StateRoom {
+    double bytes;
+    double cell_bytes;
+    double slot_bytes;  // of a sequence's ring and recurrent state
+};
+
 struct Layout {
     Plan plan;
     std::vector<RankMemory> ranks;  // of one replica
     std::vector<StageModel> stages;
-    int64_t pool_cells = 0;  // that a replica would have if its cache took all spare memory
+    std::vector<StateRoom> rooms;
 
     Bytes shortfall() const;  // of the fullest rank; 0 or less if all fit
     int64_t all_reduces_per_token() const;
     // Our CUDA backend keeps a step whole if it has a graph for it.
     bool runs_in_halves(size_t stage, double tokens) const;
-    // Of that length, that `pool_cells` hold.
+    // The sequences of that length that a replica would have room for, if they could lie across arenas.
+    double room_for(double tokens) const;
+    // Likewise, as they really lie.
     int64_t pool_sequences(int64_t context) const {
-        return pool_cells / plan.arenas() / round_up(context, page_cells) * plan.arenas();
+        return static_cast<int64_t>(room_for(static_cast<double>(round_up(context, page_cells)))) /
+               plan.arenas() * plan.arenas();
     }
+    // The most cells that would fit.
+    int64_t pool_cells() const;
 };
 
 // `caps` is empty, or has for each device the most that weights, cache and activations may take.

@@ -144,7 +144,7 @@ Scenario ScenarioReader::read(const Row& row) {
         scenario.spec = model(text(row, "model"), format);
         Demand demand{{1, scenario.workload.prompt_tokens, scenario.workload.output_tokens}};
         demand.context = std::clamp<int64_t>(demand.workload.prompt_tokens + demand.workload.output_tokens, 1,
-                                             scenario.spec->config.context);
+                                             scenario.spec->context);
         if (engine.fp8_cache && scenario.spec->eight_bit_products) demand.cache_type = GGML_TYPE_Q8_0;
         scenario.layout = best_for({*scenario.spec, *scenario.topology, engine}, demand, split).layout;
         if (scenario.layout.shortfall() <= 0 || scenario.metric == "oom") break;

@@ -271,7 +271,7 @@ std::string render_page(const Report& report) {
         "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" "
         "content=\"width=device-width, initial-scale=1\">\n"
         "<title>{}</title>\n<style>\n{}</style>\n{}</html>\n",
-        escaped("inspan plan: " + report.setting.spec.config.name), page_style_text, body);
+        escaped("inspan plan: " + report.setting.spec.name), page_style_text, body);
 }
 
 }  // namespace inspan

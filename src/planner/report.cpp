@@ -163,7 +163,7 @@ std::array<std::pair<const char*, double>, 5> causes_of(const Cost& cost) {
 
 std::string describe_model(const Report& report) {
     const ModelSpec& spec = report.setting.spec;
-    return fmt::format("{} in {} ({})", spec.config.name, describe_types(spec), format_bytes(spec.bytes()));
+    return fmt::format("{} in {} ({})", spec.name, describe_types(spec), format_bytes(spec.bytes()));
 }
 
 std::string describe_backends(const Setting& setting) {
@@ -324,7 +324,7 @@ std::string format_report(const Report& report) {
 
 Json report_to_json(const Report& report) {
     const ModelSpec& spec = report.setting.spec;
-    Json result = {{"fits", report.best().fits()},          {"model", spec.config.name},
+    Json result = {{"fits", report.best().fits()},          {"model", spec.name},
                    {"format", describe_types(spec)},        {"model_bytes", spec.bytes()},
                    {"engine", report.setting.engine.name},  {"context", report.demand.context},
                    {"max_context", report.longest_context}, {"max_users", report.most_users},

@@ -22,9 +22,42 @@ bool needs_even_shares(const Engine& engine) {
     return engine.name == "vllm" || engine.name == "sglang";
 }
 
+int64_t fewest_kv_heads(const ModelSpec& spec) {
+    int64_t fewest = INT64_MAX;
+    for (const Axis& axis : spec.axes) {
+        if (axis.kind == Axis::Kind::heads) fewest = std::min(fewest, axis.size / axis.group);
+    }
+    return fewest;
+}
+
+std::string uneven_obstacle(const ModelSpec& spec, const std::string& name, Split split) {
+    for (const Axis& axis : spec.axes) {
+        const int64_t groups = axis.size / axis.group;
+        if (axis.kind != Axis::Kind::heads ||
+            (axis.size % split.tp == 0 && spec.axis_size(axes::channels) % split.tp == 0 &&
+             (groups % split.tp == 0 || split.tp % groups == 0)))
+            continue;
+        return fmt::format(
+            "{} needs --tp to divide the model's {} heads and its MLP, and to divide or be a multiple of its "
+            "{} KV heads",
+            name, axis.size, groups);
+    }
+    if (split.ep > 1 && (split.ep != split.tp || spec.experts.count % split.ep != 0))
+        return name + " spreads experts evenly over the whole tensor-parallel group, or not at all";
+    // Checkpoints of 4-bit weights, and of FP8 experts, have a scale for every 128 inputs.
+    const TensorSpec& down = *std::ranges::find_if(spec.tensors, [&](const TensorSpec& tensor) {
+        return tensor.role == Role::down && tensor.matrices == std::max<int64_t>(spec.experts.count, 1);
+    });
+    const bool grouped =
+        down.bits > 0 && (down.bits < 8 || spec.experts.count > 0) && down.columns % 128 == 0;
+    if (grouped && down.columns * split.ep / split.tp % 128 != 0)
+        return name + " cannot cut a quantisation group of 128 at this --tp";
+    return "";
+}
+
 // From each engine's documentation and argument checks.
 std::string engine_obstacle(const Setting& setting, const Demand& demand, Split split) {
-    const ModelConfig& config = setting.spec.config;
+    const ModelSpec& spec = setting.spec;
     const std::string& name = setting.engine.name;
     const int per_host = static_cast<int>(setting.topology.devices.size()) / setting.topology.hosts();
     const int ranks = split.tp * split.pp;
@@ -33,33 +66,16 @@ std::string engine_obstacle(const Setting& setting, const Demand& demand, Split 
     if (!setting.engine.is_inspan() && split.form == ExpertForm::data_parallel_attention)
         return "--ep-form split is planned only for inspan, not for " + name;
     if (name == "llama.cpp") {
-        const bool tensor_mode = split.pp == 1 && split.tp <= std::min<int64_t>(per_host, config.kv_heads) &&
-                                 !config.is_latent() && demand.cache_type == GGML_TYPE_F16;
+        const bool tensor_mode = split.pp == 1 &&
+                                 split.tp <= std::min<int64_t>(per_host, fewest_kv_heads(spec)) &&
+                                 !spec.state.latent && demand.cache_type == GGML_TYPE_F16;
         if (split.ep > 1 || (split.tp > 1 && !tensor_mode)) {
             return "llama.cpp splits by layer, or by tensor inside one node with an f16 cache, but not both, "
                    "and not by expert";
         }
         if (ranks > 16) return "llama.cpp takes at most 16 devices";
     }
-    if (!needs_even_shares(setting.engine)) return "";
-    if (config.heads % split.tp != 0 || config.channels % split.tp != 0 ||
-        (config.kv_heads % split.tp != 0 && split.tp % config.kv_heads != 0)) {
-        return fmt::format(
-            "{} needs --tp to divide the model's {} heads and its MLP, and to divide or be a multiple of its "
-            "{} KV heads",
-            name, config.heads, config.kv_heads);
-    }
-    if (split.ep > 1 && (split.ep != split.tp || config.experts.count % split.ep != 0))
-        return name + " spreads experts evenly over the whole tensor-parallel group, or not at all";
-    // Checkpoints of 4-bit weights, and of FP8 experts, have a scale for every 128 inputs.
-    const TensorSpec& down =
-        setting.spec.tensors[config.experts.count > 0
-                                 ? setting.spec.layers.back().mlp.experts.value_or(Mlp{}).down.weight
-                                 : setting.spec.layers.back().mlp.dense->down.weight];
-    const bool grouped = down.bits > 0 && (down.bits < 8 || down.experts > 0) && down.columns % 128 == 0;
-    if (grouped && down.columns * split.ep / split.tp % 128 != 0)
-        return name + " cannot cut a quantisation group of 128 at this --tp";
-    return "";
+    return needs_even_shares(setting.engine) ? uneven_obstacle(spec, name, split) : "";
 }
 
 // Weights as memory^a × speed^b. Devices that differ by little count as equal, so noise shapes no plan.
@@ -103,7 +119,7 @@ std::vector<std::pair<int, ExpertForm>> ways_to_place_experts(const Setting& set
     if (demand.form == ExpertForm::data_parallel_attention)
         return {{demand.ep > 0 ? demand.ep : tp, ExpertForm::data_parallel_attention}};
     std::vector<std::pair<int, ExpertForm>> ways{{std::max(demand.ep, 1), ExpertForm::mirrored}};
-    if (tp == 1 || setting.spec.config.experts.count == 0) return ways;
+    if (tp == 1 || setting.spec.experts.count == 0) return ways;
     if (demand.ep == 0) ways.emplace_back(tp, ExpertForm::mirrored);
     // A single sequence would leave all ranks but one idle in attention, and save no memory.
     const bool several = demand.workload.users > 1 || demand.goal == Goal::throughput;
@@ -148,8 +164,8 @@ std::pair<Estimate, double> rate(const Setting& setting, const Demand& demand, c
 
 }  // namespace
 
-int64_t default_context(const ModelConfig& config, int64_t tokens) {
-    return std::min(std::max<int64_t>(4096, tokens), config.context);
+int64_t default_context(const ModelSpec& spec, int64_t tokens) {
+    return std::min(std::max<int64_t>(4096, tokens), spec.context);
 }
 
 std::vector<Split> possible_splits(const Setting& setting, const Demand& demand) {
@@ -164,7 +180,7 @@ std::vector<Split> possible_splits(const Setting& setting, const Demand& demand)
                 continue;
             for (const auto& [ep, form] : ways_to_place_experts(setting, demand, tp)) {
                 const Split split{tp, pp, ep, devices / tp / pp, form};
-                std::string reason = split_obstacle(setting.spec.config, tp, pp, ep, form);
+                std::string reason = split_obstacle(setting.spec, tp, pp, ep, form);
                 if (reason.empty()) reason = engine_obstacle(setting, demand, split);
                 if (reason.empty()) splits.push_back(split);
                 if (obstacle.empty()) obstacle = reason;
@@ -199,6 +215,8 @@ Candidate best_for(const Setting& setting, const Demand& demand, Split split) {
         for_each_device(demand.memory, setting.topology.devices.size(), "--memory");
     Capacity capacity{demand.context, divide_up(demand.workload.users, split.dp), demand.batch_tokens,
                       demand.cache_type, divide_up(demand.outputs, split.dp)};
+    if (setting.engine.is_inspan())
+        capacity.spare_slots = demand.spare_slots(setting.spec.state, capacity.sequences);
     if (demand.batch_tokens == 0) capacity.batch_tokens = usual_batch_tokens(setting, split.pp);
     std::optional<Candidate> best;
     for (std::vector<Stage>& stages : ways_to_divide(setting, demand, split, caps)) {

@@ -28,6 +28,16 @@ struct Demand {
     int64_t outputs = 0;         // Capacity::outputs of all replicas together
     std::vector<double> shares;  // one for all devices or one for each, like `memory`
     std::vector<Bytes> memory;
+    // Of rings and recurrent state, in each replica. The usual number is one for each user's last turn, and
+    // one for a shared prompt.
+    std::optional<int64_t> snapshots;
+    int64_t draft_tokens = 0;
+
+    // Capacity::spare_slots for a replica of that many sequences.
+    int64_t spare_slots(const StateNeeds& needs, int64_t sequences) const {
+        return !needs.has_slots() ? 0
+                                  : snapshots.value_or(sequences + 1) + (needs.recurrent ? draft_tokens : 0);
+    }
 };
 
 struct Split {
@@ -57,6 +67,6 @@ std::vector<Candidate> search(const Setting& setting, const Demand& demand);
 bool ranks_before(const Candidate& a, const Candidate& b);
 
 // The usual context for requests of `tokens` tokens in all.
-int64_t default_context(const ModelConfig& config, int64_t tokens);
+int64_t default_context(const ModelSpec& spec, int64_t tokens);
 
 }  // namespace inspan

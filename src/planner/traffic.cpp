@@ -1,10 +1,11 @@
 #include "planner/traffic.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace inspan {
 
-double visit_chance(const ExpertConfig& experts, int64_t held) {
+double visit_chance(const Routing& experts, int64_t held) {
     // Experts that lie within one group can be chosen only if it is, and then from a smaller pool.
     const int64_t group = experts.count / experts.groups;
     const int64_t pool =

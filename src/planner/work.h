@@ -1,9 +1,9 @@
-// A RankProgram summed up into the few quantities that its time depends on.
+// A RankGraph summed up into the few quantities that its time depends on.
 #pragma once
 
 #include <map>
 
-#include "sharding/program.h"
+#include "graph/rank_graph.h"
 
 namespace inspan {
 
@@ -21,7 +21,16 @@ struct RowWork {
     double values = 0;
     double expert_values = 0;
     int64_t reductions = 0;
-    int64_t dispatches = 0;  // of tokens to other ranks' experts, each with its return
+    int64_t exact_reductions = 0;  // of a few statistics
+    int64_t dispatches = 0;        // of tokens to other ranks' experts, each with its return
+};
+
+// For one token and one position that it sees.
+struct AttentionLoad {
+    double cell_bytes = 0;
+    // On the cache as it is, and with a latent one expanded first.
+    double multiplications = 0;
+    double expanded_multiplications = 0;
 };
 
 struct Work {
@@ -33,12 +42,12 @@ struct Work {
     int64_t layers = 0;
     int64_t expert_layers = 0;
     int64_t held_experts = 0;
-    Bytes kv_bytes_per_cell = 0;
-    // For one token and one earlier position: on the cache as it is, and with a latent one expanded first.
-    double attention_multiplications = 0;
-    double expanded_attention_multiplications = 0;
+    int64_t exact_width = 0;
+    std::map<int64_t, AttentionLoad> attention;  // by window, or 0 for none
+    double recurrent_bytes = 0;                  // of a sequence
+    double recurrent_multiplications = 0;        // for a token
 
-    int64_t reductions() const { return all.reductions + outputs.reductions; }
+    int64_t reductions() const { return all.reductions + all.exact_reductions + outputs.reductions; }
     int64_t dispatches() const { return all.dispatches + outputs.dispatches; }
     double weight_bytes() const {
         return all.dense.bytes + all.experts.bytes + outputs.dense.bytes + outputs.experts.bytes +
@@ -46,6 +55,6 @@ struct Work {
     }
 };
 
-Work work_of(const ModelSpec& spec, const RankProgram& program, const Shard& share);
+Work work_of(const RankGraph& graph);
 
 }  // namespace inspan

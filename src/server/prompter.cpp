@@ -27,7 +27,7 @@ ApiError too_long(const std::string& tokens, int64_t context, const std::string&
 Prompter::Prompter(const ModelFile& model, const std::string& chat_template, int64_t context)
     : tokenizer_(model),
       context_(context),
-      pieces_(model.spec().config.vocabulary),
+      pieces_(model.spec().vocabulary),
       stop_tokens_(tokenizer_.stop_tokens()) {
     std::bitset<256> single_bytes;
     for (Token token = 0; token < std::ssize(pieces_); ++token) {

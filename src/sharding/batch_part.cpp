@@ -6,6 +6,7 @@ namespace inspan {
 
 BatchPart part_of(const Batch& batch, const Plan& plan, int member) {
     const int64_t cells = plan.arena_cells();
+    const auto slots = static_cast<int32_t>(plan.arena_slots());
     const int own = member % plan.arenas();
     const auto arena_of = [&](int64_t first, int64_t count) {
         const int64_t arena = first / cells;
@@ -24,7 +25,9 @@ BatchPart part_of(const Batch& batch, const Plan& plan, int member) {
             part.output_owners.push_back(arena);
         }
         if (arena == own) {
-            part.own.runs.emplace_back(run).first_cell -= own * cells;
+            Run& local = part.own.runs.emplace_back(run);
+            local.first_cell -= own * cells;
+            for (int32_t* slot : {&local.ring, &local.state_from, &local.state_to}) *slot %= slots;
             part.own.tokens.insert(part.own.tokens.end(), tokens, tokens + run.tokens);
         }
         tokens += run.tokens;
@@ -36,13 +39,17 @@ BatchPart part_of(const Batch& batch, const Plan& plan, int member) {
         if (arena == own)
             part.own.copies.push_back({copy.from - own * cells, copy.to - own * cells, copy.cells});
     }
+    for (const RingCopy& copy : batch.ring_copies) {
+        if (copy.from / slots == own) part.own.ring_copies.push_back({copy.from % slots, copy.to % slots});
+    }
     return part;
 }
 
 std::pair<Batch, Batch> halves_of(const Batch& batch) {
     int64_t left = std::ssize(batch.tokens) / 2;
     const auto middle = batch.tokens.begin() + left;
-    Batch first{.tokens = {batch.tokens.begin(), middle}, .copies = batch.copies};
+    Batch first{
+        .tokens = {batch.tokens.begin(), middle}, .copies = batch.copies, .ring_copies = batch.ring_copies};
     Batch second{.tokens = {middle, batch.tokens.end()}};
     for (const Run& run : batch.runs) {
         const int64_t taken = std::min(left, run.tokens);
@@ -56,6 +63,7 @@ std::pair<Batch, Batch> halves_of(const Batch& batch) {
             Run& part = second.runs.emplace_back(run);
             part.position += taken;
             part.tokens -= taken;
+            if (taken > 0) part.state_from = run.state_to;
         }
     }
     return {std::move(first), std::move(second)};

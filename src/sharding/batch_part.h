@@ -2,12 +2,13 @@
 #pragma once
 
 #include "base/batch.h"
-#include "sharding/program.h"
+#include "graph/rank_graph.h"
+#include "sharding/plan.h"
 
 namespace inspan {
 
 struct BatchPart {
-    Batch own;  // with cells counted from the start of the rank's arena
+    Batch own;  // with cells and slots counted from the start of the rank's arena
     // Of each member.
     std::vector<int64_t> tokens;
     std::vector<int64_t> outputs;

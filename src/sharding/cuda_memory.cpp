@@ -10,21 +10,29 @@ static_assert(cache_page_cells == page_cells);
 static_assert(std::has_single_bit(uint64_t{least_narrowed_rows - 1}),
               "all steps of a graph share their format");
 
+// A few rows are floats, bytes and scales, and more are halves.
+Bytes activations_bytes(int64_t tokens, int64_t rows_per_token, int64_t columns) {
+    return rows_per_token * round_up(columns, group_values) *
+           std::max(2 * tokens, 6 * std::min<int64_t>(tokens, most_vector_rows));
+}
+
 class Sizing {
 public:
-    Sizing(const ModelConfig& config, const RankProgram& program) : config_(config), program_(program) {}
+    explicit Sizing(const RankGraph& graph) : graph_(graph) {}
 
     std::array<Bytes, buffer_count> run() && {
-        for (const Segment& segment : program_.segments) {
-            for (const Op& op : segment.ops) add(op);
-            if (!segment.transfer) continue;
-            need_floats(segment.transfer->own);
-            need_floats(segment.transfer->other);
-        }
-        need(Buffer::page_table, 4 * program_.cache_cells / page_cells);
-        need(Buffer::frequencies, 4 * config_.rotated_size());
-        if (program_.result.value == Value::logits) {
-            const int64_t outputs = program_.capacity.max_outputs();
+        for (const RankNode& node : graph_.nodes) add(node, graph_.max_rows(node.rows));
+        const StateLayout& state = graph_.state;
+        need(Buffer::inputs,
+             InputLayout(graph_.max_rows(Rows::all), attention_shapes(graph_), state.bytes(Pool::slots) > 0)
+                 .end);
+        need(Buffer::page_table,
+             4 * std::max(state.units(Pool::pages), state.units(Pool::rings)) / page_cells);
+        Bytes frequencies = 0;
+        for (const Rotation* rotation : rotations_of(graph_)) frequencies += 4 * rotation->size();
+        need(Buffer::frequencies, frequencies);
+        if (graph_.gives_logits) {
+            const int64_t outputs = graph_.capacity.max_outputs();
             need(Buffer::candidates, outputs * most_candidates * Bytes{sizeof(FoundToken)});
             need(Buffer::adjustments, (4096 + 512 * outputs) * Bytes{sizeof(Adjustment)});
         }
@@ -37,59 +45,139 @@ private:
         size = std::max(size, round_up(bytes, 256));
     }
 
-    void need_floats(const Operand& operand) {
-        if (const auto buffer = buffer_of(operand.value, operand.rows))
-            need(*buffer, 4 * program_.max_rows(operand.rows) * operand.width);
-    }
-
-    // A few rows are floats, bytes and scales, and more are halves.
-    void need_activations(Value value, int64_t tokens, int64_t rows_per_token, const Slice& slice) {
-        const int64_t values = rows_per_token * round_up(slice.inputs(), group_values);
-        need(value == Value::normed ? Buffer::normed_activations : Buffer::other_activations,
-             values * std::max(2 * tokens, 6 * std::min<int64_t>(tokens, most_vector_rows)));
-    }
-
-    void add(const Op& op) {
-        const int64_t rows = program_.max_rows(op.output.rows);
-        // Unless it travels, the normed stream exists only as activations.
-        if (op.output.value != Value::normed) need_floats(op.output);
-        if (op.input.value == Value::hidden) need_floats(op.input);
-        if (op.kind == Op::Kind::attend) add_attention(op, rows);
-        if (op.kind == Op::Kind::experts) add_experts(op, rows);
-        if (op.kind != Op::Kind::multiply && op.kind != Op::Kind::multiply_heads) return;
-        const Slice& slice = program_.slices[op.index];
-        need_activations(op.input.value, rows, slice.matrices, slice);
-        if (rows < least_cublas_rows || op.kind != Op::Kind::multiply) return;
+    void add(const RankNode& node, int64_t rows) {
+        if (const auto* attention = node.as<ops::Attention>()) add_attention(*attention, node, rows);
+        if (const auto* experts = node.as<ops::Experts>()) add_experts(experts->routing.active, node, rows);
+        if (node.as<ops::HeadLinear>() != nullptr && !reads_prepared(graph_, node, 0))
+            need(Buffer::activations,
+                 activations_bytes(rows, graph_.slice(node).matrices.size(), graph_.slice(node).inputs()));
+        if (rows < least_cublas_rows || node.as<ops::Linear>() == nullptr) return;
+        const Slice& slice = graph_.slice(node);
         const Bytes panel = 2 * panel_rows * (round_up(slice.inputs(), group_values) + rows);
         need(Buffer::widened,
              panel * std::min(divide_up(slice.outputs(), panel_rows), divide_up(slab_bytes, panel)));
         need(Buffer::cublas_workspace, cublas_workspace_bytes);
     }
 
-    void add_attention(const Op& op, int64_t rows) {
-        const int64_t heads = op.input.width / config_.head_size;
-        need(Buffer::inputs, InputLayout(rows, heads / program_.kv_heads).end);
-        need(Buffer::stored_queries, 2 * rows * heads * round_up(config_.head_size, 16));
-        need(Buffer::split_results, 4 * (rows + most_split_results) * op.output.width);
+    void add_attention(const ops::Attention& op, const RankNode& node, int64_t rows) {
+        const int64_t heads = node.width / op.value_size();
+        need(Buffer::stored_queries, 2 * rows * heads * round_up(op.of.head_size, 16));
+        need(Buffer::split_results, 4 * (rows + most_split_results) * node.width);
         need(Buffer::log_sums, 4 * (rows + most_split_results) * heads);
     }
 
-    void add_experts(const Op& op, int64_t rows) {
-        const int64_t visits = rows * program_.active_experts;
-        need_floats(program_.routes(op.input.rows));
-        need_activations(Value::normed, rows, 1, program_.slices[op.index]);
-        need_activations(Value::gate, rows, program_.active_experts, program_.slices[op.index + 2]);
-        need(Buffer::expert_results, 4 * visits * op.output.width);
+    void add_experts(int64_t active, const RankNode& node, int64_t rows) {
+        const int64_t visits = rows * active;
+        need(Buffer::activations,
+             activations_bytes(rows, active, graph_.slice(node, ops::Experts::down).inputs()));
+        need(Buffer::expert_results, 4 * visits * node.width);
         need(Buffer::visits, 4 * visits);
-        need(Buffer::jobs, most_jobs(visits, program_.experts.size()) * Bytes{sizeof(Job)});
+        need(Buffer::jobs, most_jobs(visits, graph_.experts.size()) * Bytes{sizeof(Job)});
     }
 
-    const ModelConfig& config_;
-    const RankProgram& program_;
+    const RankGraph& graph_;
     std::array<Bytes, buffer_count> sizes_{};
 };
 
+// A node's moment is twice its number, and a group's kernels run in the moment after its last node.
+class Liveness {
+public:
+    Liveness(const RankGraph& graph, const Fusion& fusion)
+        : graph_(graph), fusion_(fusion), lifetimes_(2 * graph.nodes.size()) {}
+
+    std::vector<Lifetime> run() && {
+        for (const Fused& group : fusion_.groups) {
+            const int moment = 2 * group.result() + 1;
+            for (auto id = static_cast<ValueId>(group.nodes.begin); id < group.nodes.end; ++id)
+                add(group, id, moment);
+            if (const auto* update = std::get_if<Update>(&group.form)) add_update(*update);
+        }
+        floats(graph_.result()).last = INT32_MAX;
+        return std::move(lifetimes_);
+    }
+
+private:
+    Lifetime& floats(ValueId value) { return lifetimes_[WorkingMemory::floats_of(value)]; }
+    void keep_floats(ValueId value) { floats(value).bytes = graph_.max_bytes(value); }
+
+    void add(const Fused& group, ValueId id, int moment) {
+        const RankNode& node = graph_[id];
+        floats(id) = lifetimes_[WorkingMemory::prepared_of(id)] = {0, moment, moment};
+        if (const Prepared& wanted = fusion_.prepared[id]; !wanted.slices.empty()) {
+            lifetimes_[WorkingMemory::prepared_of(id)].bytes =
+                activations_bytes(graph_.max_rows(node.rows), wanted.rows_per_token, wanted.columns);
+        }
+        const bool is_product = node.as<ops::Linear>() != nullptr || node.as<ops::HeadLinear>() != nullptr;
+        if (fusion_.is_read_as_floats[id] || fusion_.needs_preparing(graph_, group, id) || is_product ||
+            node.op->is_collective())
+            keep_floats(id);
+        if (group.nodes.size() == 1 && node.op->works_in_place()) take_over(id, node.inputs[0]);
+        for (size_t i = 0; i < node.inputs.size(); ++i) {
+            if (!reads_prepared(graph_, node, i)) {
+                floats(node.inputs[i]).last = moment;
+            } else {
+                lifetimes_[WorkingMemory::prepared_of(unpadded(graph_, node.inputs[i]))].last =
+                    node.as<ops::Experts>() != nullptr ? 2 * id : moment;
+            }
+        }
+    }
+
+    void take_over(ValueId value, ValueId earlier) {
+        floats(value).takes_over = static_cast<int>(WorkingMemory::floats_of(earlier));
+    }
+
+    // What is exchanged is floats for a while if it passes through the host.
+    void add_update(const Update& update) {
+        if (update.updated != no_value) keep_floats(update.updated);
+        if (update.add != no_value && !update.selects_rows) take_over(update.updated, update.stream);
+        if (update.exchange == no_value) return;
+        const ValueId term = graph_[update.exchange].inputs[0];
+        keep_floats(term);
+        floats(term).first = std::min(floats(term).first, 2 * update.exchange);
+        if (graph_[update.exchange].op->works_in_place()) take_over(update.exchange, term);
+    }
+
+    const RankGraph& graph_;
+    const Fusion& fusion_;
+    std::vector<Lifetime> lifetimes_;
+};
+
 }  // namespace
+
+WorkingMemory::WorkingMemory(const RankGraph& graph) : fusion(graph), sizes(Sizing(graph).run()) {
+    std::vector<Lifetime> lasting = Liveness(graph, fusion).run();
+    std::vector<Lifetime> brief = lasting;
+    // Both halves have their input before either starts, and a result until both have ended.
+    std::vector<int> pauses{2 * RankGraph::input + 1};
+    for (const Range segment : graph.segments) pauses.push_back(2 * static_cast<int>(segment.end - 1));
+    pauses.back() = INT32_MAX - 1;
+    for (size_t i = 0; i < lasting.size(); ++i) {
+        const int earlier = lasting[i].takes_over;
+        const bool lasts = graph.activation_sets == 1 ||
+                           *std::ranges::lower_bound(pauses, lasting[i].first) < lasting[i].last ||
+                           (earlier >= 0 && lasting[earlier].bytes > 0);
+        (lasts ? brief : lasting)[i].bytes = 0;
+    }
+    own = assign_buffers(lasting);
+    shared = assign_buffers(brief);
+}
+
+AttentionShape::AttentionShape(const RankGraph& graph, const RankNode& node)
+    : kv_heads(static_cast<int>(graph.state.states[node.state].heads)),
+      value_size(static_cast<int>(node.as<ops::Attention>()->value_size())),
+      window(static_cast<int>(node.as<ops::Attention>()->of.window)) {
+    group = static_cast<int>(node.width / value_size / kv_heads);
+}
+
+std::vector<AttentionShape> attention_shapes(const RankGraph& graph) {
+    std::vector<AttentionShape> shapes;
+    for (const RankNode& node : graph.nodes) {
+        if (node.as<ops::Attention>() != nullptr &&
+            std::ranges::count(shapes, AttentionShape(graph, node)) == 0)
+            shapes.emplace_back(graph, node);
+    }
+    return shapes;
+}
 
 WeightType held_type(ggml_type type) {
     const auto own = static_cast<WeightType>(type);
@@ -100,52 +188,32 @@ Bytes matrix_bytes(const Slice& slice) {
     return layout_of(held_type(slice.type)).matrix_bytes(slice.outputs(), slice.inputs());
 }
 
-Bytes held_bytes(const Slice& slice, bool is_vector) {
-    return round_up(is_vector ? slice.bytes : slice.matrices * matrix_bytes(slice), 128);
+Bytes held_bytes(const Slice& slice) {
+    return round_up(slice.is_matrix ? slice.matrices.size() * matrix_bytes(slice) : slice.bytes, 128);
 }
 
-InputLayout::InputLayout(int64_t rows, int64_t group) : unsplit_tiles(rows * divide_up(group, 16)) {
+InputLayout::InputLayout(int64_t rows, std::span<const AttentionShape> shapes, bool is_recurrent) {
     Bytes taken = 0;
     const auto take = [&](Bytes bytes) { return std::exchange(taken, taken + round_up(bytes, 16)); };
     take(4 * counts);
     shortlists = take(rows * Bytes{sizeof(Shortlist)});
-    places = take(rows * Bytes{sizeof(Place)});
-    tiles = take((unsplit_tiles + most_split_blocks) * Bytes{sizeof(QueryTile)});
+    for (const AttentionShape& shape : shapes) {
+        places.push_back(take(rows * Bytes{sizeof(Place)}));
+        tiles.push_back(take((shape.unsplit_tiles(rows) + most_split_blocks) * Bytes{sizeof(QueryTile)}));
+    }
+    state_steps = take(is_recurrent ? rows * Bytes{sizeof(StateStep)} : 0);
     output_rows = take(4 * rows);
     owners = {take(4 * rows), take(4 * rows)};
     stage_rows = {take(4 * rows), take(4 * rows)};
     end = taken;
 }
 
-std::optional<Buffer> buffer_of(Value value, Rows rows) {
-    switch (value) {
-        case Value::hidden: return Buffer::hidden;
-        case Value::kept: return Buffer::kept;
-        case Value::normed: return Buffer::normed;
-        case Value::query: return Buffer::query;
-        case Value::key: return Buffer::key;
-        case Value::value: return Buffer::value;
-        case Value::gate: return Buffer::gate;
-        case Value::up: return Buffer::up;
-        case Value::routes: return rows == Rows::received ? Buffer::received_routes : Buffer::routes;
-        case Value::partial: return Buffer::partial;
-        case Value::logits: return Buffer::logits;
-        case Value::attended:
-        case Value::padded: break;
-    }
-    return std::nullopt;
-}
-
-std::array<Bytes, buffer_count> buffer_sizes(const ModelConfig& config, const RankProgram& program) {
-    return Sizing(config, program).run();
-}
-
-LinkSizes::LinkSizes(const ModelConfig& config, const Plan& plan)
+LinkSizes::LinkSizes(const ModelSpec& spec, const Plan& plan)
     : members(plan.tp()),
-      width(static_cast<int>(config.width)),
+      width(static_cast<int>(spec.width)),
       wire(plan.wire),
-      route_bytes(
-          plan.form == ExpertForm::data_parallel_attention ? static_cast<int>(8 * config.experts.active) : 0),
+      route_bytes(plan.form == ExpertForm::data_parallel_attention ? static_cast<int>(8 * spec.experts.active)
+                                                                   : 0),
       batch_rows(plan.capacity.batch_tokens),
       halves(plan.overlap_from > 0 ? 2 : 1) {}
 
@@ -176,15 +244,16 @@ Bytes LinkSizes::device_bytes() const {
     return 2 * near * slot_bytes() + (near + 1) * (term_bytes(0) + term_bytes(1));
 }
 
-Bytes working_bytes(const ModelSpec& spec, const Plan& plan, const RankProgram& program) {
-    const auto sizes = buffer_sizes(spec.config, program);
-    Bytes total = std::reduce(sizes.begin(), sizes.end()) +
-                  (program.activation_sets - 1) * std::reduce(sizes.begin(), sizes.begin() + own_buffers) +
-                  LinkSizes(spec.config, plan).device_bytes();
-    for (const Slice& slice : program.slices) {
+Bytes working_bytes(const ModelSpec& spec, const Plan& plan, const RankGraph& graph) {
+    const WorkingMemory memory(graph);
+    const auto shared_sizes = memory.sizes.begin() + own_buffers;
+    Bytes total =
+        graph.activation_sets * std::reduce(memory.sizes.begin(), shared_sizes, memory.own.bytes()) +
+        std::reduce(shared_sizes, memory.sizes.end(), memory.shared.bytes()) +
+        LinkSizes(spec, plan).device_bytes();
+    for (const Slice& slice : graph.slices) {
         // A format that ggml lacks is only ever planned, at its nominal size.
-        const TensorSpec& tensor = spec.tensors[slice.tensor];
-        if (tensor.bits == 0) total += held_bytes(slice, tensor.is_vector()) - slice.bytes;
+        if (spec.tensors[slice.tensor].bits == 0) total += held_bytes(slice) - slice.bytes;
     }
     return total;
 }

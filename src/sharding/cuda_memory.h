@@ -3,7 +3,9 @@
 #pragma once
 
 #include "cuda_kernels/parameters.h"
-#include "sharding/program.h"
+#include "graph/buffers.h"
+#include "sharding/cuda_fusion.h"
+#include "sharding/plan.h"
 
 namespace inspan::cuda {
 
@@ -21,70 +23,81 @@ constexpr int64_t most_split_results = 256;
 // The type in which weights are held: their own, or Q8_0 if that has no kernels.
 WeightType held_type(ggml_type type);
 Bytes matrix_bytes(const Slice& slice);
-Bytes held_bytes(const Slice& slice, bool is_vector);
+Bytes held_bytes(const Slice& slice);
+
+// Layers that are alike in these divide their attention alike.
+struct AttentionShape {
+    int group;
+    int kv_heads;
+    int value_size;
+    int window;
+
+    AttentionShape(const RankGraph& graph, const RankNode& node);
+    int64_t unsplit_tiles(int64_t rows) const { return rows * divide_up(group, 16); }
+    bool operator==(const AttentionShape&) const = default;
+};
+std::vector<AttentionShape> attention_shapes(const RankGraph& graph);
 
 // What the host tells the device about a step of up to `rows` tokens, in bytes from the start.
 struct InputLayout {
     // The first words.
     enum Count { sequence, tokens, outputs, received, stage_tokens, stage_outputs, counts };
 
-    InputLayout(int64_t rows, int64_t group);
+    InputLayout(int64_t rows, std::span<const AttentionShape> shapes, bool is_recurrent);
 
-    int64_t unsplit_tiles;
-    Bytes shortlists, places, tiles, output_rows;
+    Bytes shortlists, output_rows, state_steps;
+    std::vector<Bytes> places, tiles;  // for each shape
     // For tokens and for outputs, where sequences are split: the member that each of the stage's rows belongs
     // to, and the place among those of each of the rank's own.
     std::array<Bytes, 2> owners, stage_rows;
     Bytes end;
 };
 
+// What is not a value of the graph.
 enum class Buffer {
     // Each half of a step has its own.
     inputs,
-    hidden,
-    kept,
-    partial,
-    logits,
     candidates,
     adjustments,
     // What these hold is dead by the next sum, so the halves share them.
-    normed,
-    query,
-    key,
-    value,
-    gate,
-    up,
-    routes,
-    received_routes,
     jobs,
     visits,
     expert_results,
     stored_queries,
     split_results,
     log_sums,
-    normed_activations,
-    other_activations,
+    activations,
     widened,
     cublas_workspace,
     // These never change.
     page_table,
     frequencies,
 };
-constexpr size_t own_buffers = static_cast<size_t>(Buffer::normed);
+constexpr size_t own_buffers = static_cast<size_t>(Buffer::jobs);
 constexpr size_t buffer_count = static_cast<size_t>(Buffer::frequencies) + 1;
 
-// Where a value's floats are, if it ever exists as such.
-std::optional<Buffer> buffer_of(Value value, Rows rows = Rows::all);
+struct WorkingMemory {
+    explicit WorkingMemory(const RankGraph& graph);
 
-std::array<Bytes, buffer_count> buffer_sizes(const ModelConfig& config, const RankProgram& program);
+    // The lifetimes of a value's two forms.
+    static size_t floats_of(ValueId value) { return 2 * static_cast<size_t>(value); }
+    static size_t prepared_of(ValueId value) { return floats_of(value) + 1; }
+
+    Fusion fusion;
+    std::array<Bytes, buffer_count> sizes{};
+    // Each half of a step has its own buffers for the values that outlive a sum.
+    Buffers own;
+    Buffers shared;
+};
 
 // The memory through which the ranks of a stage exchange rows.
 struct LinkSizes {
-    LinkSizes(const ModelConfig& config, const Plan& plan);
+    LinkSizes(const ModelSpec& spec, const Plan& plan);
 
     // Small exchanges keep their floats, since they would gain less than rounding costs.
     int value_bytes(int64_t rows) const;
     int row_bytes(int64_t rows) const;
+    static int exact_row_bytes(int64_t width) { return static_cast<int>(4 * round_up(width, group_values)); }
     // Both have room for floats, so that what fits does not depend on the wire, which is chosen later.
     // For steps that are captured, and for all that split their sequences: one of a mailbox's two slots.
     Bytes slot_bytes() const;
@@ -100,7 +113,7 @@ struct LinkSizes {
     int64_t halves;
 };
 
-// Beside RankProgram's weight_bytes and kv_bytes.
-Bytes working_bytes(const ModelSpec& spec, const Plan& plan, const RankProgram& program);
+// Beside the graph's weights and state.
+Bytes working_bytes(const ModelSpec& spec, const Plan& plan, const RankGraph& graph);
 
 }  // namespace inspan::cuda

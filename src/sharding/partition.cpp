@@ -14,19 +14,19 @@ double sum_of(std::span<const double> values) {
     return std::accumulate(values.begin(), values.end(), 0.0);
 }
 
-// What the tensors that `axis` divides weigh for each of its `size` indices, in the given layers.
-double bytes_per_index(const ModelSpec& spec, Range layers, Axis axis, int64_t size) {
+// What the tensors that an axis divides weigh for each of its indices, in the given layers.
+double bytes_per_index(const ModelSpec& spec, Range layers, const Axis& axis) {
     Bytes bytes = 0;
     for (const TensorSpec& tensor : spec.tensors) {
         const bool inside = tensor.layer >= layers.begin && tensor.layer < layers.end;
-        if (inside && (tensor.row_axis == axis || tensor.column_axis == axis)) bytes += tensor.bytes();
+        if (inside && std::ranges::count(tensor.axes, &axis - spec.axes.data()) > 0) bytes += tensor.bytes();
     }
-    return static_cast<double>(bytes) / static_cast<double>(size);
+    return static_cast<double>(bytes) / static_cast<double>(axis.size);
 }
 
 // The last stage also holds the output head, which can outweigh several layers.
 std::vector<Range> divide_layers(const ModelSpec& spec, std::span<const double> weights, double head_weight) {
-    const int64_t layers = spec.config.layers;
+    const int64_t layers = spec.layers;
     std::vector<double> before(layers + 1);
     for (const TensorSpec& tensor : spec.tensors) {
         if (tensor.layer >= 0) before[tensor.layer + 1] += static_cast<double>(tensor.bytes());
@@ -61,23 +61,20 @@ std::vector<Range> divide_layers(const ModelSpec& spec, std::span<const double> 
 
 // Whole KV groups while there are enough. Beyond that, ranks share a group, and each keeps a copy of
 // its KV head.
-std::vector<Range> divide_heads(const ModelConfig& config, std::span<const double> weights) {
-    const int64_t group = config.group_size();
+std::vector<Range> divide_heads(const Axis& axis, std::span<const double> weights) {
+    const int64_t groups = axis.size / axis.group;
+    const bool granular =
+        axis.granule > 1 && axis.size % axis.granule == 0 && axis.size >= axis.granule * std::ssize(weights);
     std::vector<Range> heads;
-    // GPUs fuse latent attention for four heads at a time.
-    if (config.is_latent() && config.heads % 4 == 0 && config.heads >= 4 * std::ssize(weights)) {
-        for (const Range fours : apportion(config.heads / 4, weights)) heads.push_back(fours.scaled(4));
+    if (granular || std::ssize(weights) <= groups) {
+        const int64_t unit = granular ? axis.granule : axis.group;
+        for (const Range units : apportion(axis.size / unit, weights)) heads.push_back(units.scaled(unit));
         return heads;
     }
-    if (std::ssize(weights) <= config.kv_heads) {
-        for (const Range groups : apportion(config.kv_heads, weights)) heads.push_back(groups.scaled(group));
-        return heads;
-    }
-    for (int64_t kv_head = 0; kv_head < config.kv_heads; ++kv_head) {
-        const Range ranks = Range{0, std::ssize(weights)}.part(kv_head, config.kv_heads);
-        for (const Range part : apportion(group, weights.subspan(ranks.begin, ranks.size()))) {
-            heads.push_back({kv_head * group + part.begin, kv_head * group + part.end});
-        }
+    for (int64_t group = 0; group < groups; ++group) {
+        const Range ranks = Range{0, std::ssize(weights)}.part(group, groups);
+        for (const Range part : apportion(axis.group, weights.subspan(ranks.begin, ranks.size())))
+            heads.push_back({group * axis.group + part.begin, group * axis.group + part.end});
     }
     return heads;
 }
@@ -92,73 +89,70 @@ std::vector<Range> divide_axis(int64_t size, int64_t granule, std::span<const do
 }
 
 // Consecutive ranks form `ep` sets. Each set holds its own experts, and its ranks divide their channels.
-void divide_experts(const ExpertConfig& experts, int ep, int64_t granule, std::span<const double> weights,
-                    std::vector<Shard>& shares) {
+std::vector<Range> divide_experts(const Axis& axis, int ep, int64_t granule,
+                                  std::span<const double> weights) {
     const size_t size = weights.size() / ep;
     std::vector<double> set_weights(ep);
     for (int set = 0; set < ep; ++set) set_weights[set] = sum_of(weights.subspan(set * size, size));
-    const std::vector<Range> held = apportion(experts.count, set_weights);
+    const std::vector<Range> held =
+        axis.kind == Axis::Kind::experts ? apportion(axis.size, set_weights) : std::vector<Range>{};
+    std::vector<Range> parts;
     for (int set = 0; set < ep; ++set) {
-        const std::vector<Range> channels =
-            divide_axis(experts.channels, granule, weights.subspan(set * size, size));
-        for (size_t i = 0; i < size; ++i) {
-            shares[set * size + i].experts = held[set];
-            shares[set * size + i].expert_channels = channels[i];
-        }
+        std::ranges::copy(held.empty() ? divide_axis(axis.size, granule, weights.subspan(set * size, size))
+                                       : std::vector(size, held[set]),
+                          std::back_inserter(parts));
     }
-    if (experts.shared == 0) return;
-    const std::vector<Range> shared = divide_axis(experts.shared * experts.channels, granule, weights);
-    for (size_t i = 0; i < shares.size(); ++i) shares[i].shared_channels = shared[i];
+    return parts;
 }
 
-// Each rank has whole experts of its own, and all of everything else in a layer.
-std::vector<Shard> divide_experts_only(const ModelConfig& config, std::span<const double> weights) {
-    const ExpertConfig& experts = config.experts;
-    const std::vector<Range> held = apportion(experts.count, weights);
-    const std::vector<Range> vocabulary = divide_axis(config.vocabulary, 32, weights);
-    std::vector<Shard> shares(weights.size());
-    for (size_t i = 0; i < shares.size(); ++i) {
-        shares[i] = {{0, config.heads}, {0, config.channels},  vocabulary[i],
-                     held[i],           {0, experts.channels}, {0, experts.shared * experts.channels}};
+// Heads come in coarse units, so the MLP's shards make up the difference.
+std::vector<double> room_beside_heads(const ModelSpec& spec, Range layers, const Axis& channels,
+                                      std::span<const double> weights) {
+    std::vector<double> held(weights.size());
+    for (const Axis& axis : spec.axes) {
+        if (axis.kind != Axis::Kind::heads && axis.kind != Axis::Kind::kv_heads) continue;
+        const Axis& heads = axis.parent == no_axis ? axis : spec.axes[axis.parent];
+        const double bytes = bytes_per_index(spec, layers, axis);
+        for (size_t i = 0; const Range part : divide_heads(heads, weights))
+            held[i++] += bytes * (axis.parent == no_axis ? part : part.units(heads.group)).size();
     }
-    return shares;
-}
-
-std::vector<Shard> divide_stage(const ModelSpec& spec, Range layers, std::span<const double> weights,
-                                int ep) {
-    const ModelConfig& config = spec.config;
-    const std::vector<Range> heads = divide_heads(config, weights);
-
-    // Heads come in coarse units, so the MLP shares make up the difference.
-    const double query_bytes = bytes_per_index(spec, layers, Axis::query_head, config.heads);
-    const double kv_bytes = bytes_per_index(spec, layers, Axis::kv_head, config.kv_heads);
-    std::vector<double> held(heads.size());
-    std::ranges::transform(heads, held.begin(), [&](Range range) {
-        return range.size() * query_bytes + range.units(config.group_size()).size() * kv_bytes;
-    });
-    const double total = sum_of(held) + bytes_per_index(spec, layers, Axis::channel, 1);
+    const double total = sum_of(held) + bytes_per_index(spec, layers, channels) * channels.size;
     std::vector<double> room(held.size());
     for (size_t i = 0; i < room.size(); ++i)
         room[i] = std::max(1.0, total * weights[i] / sum_of(weights) - held[i]);
+    return room;
+}
 
+std::vector<Shard> divide_stage(const ModelSpec& spec, Range layers, std::span<const double> weights, int ep,
+                                ExpertForm form) {
     int64_t granule = 32;
     for (const TensorSpec& tensor : spec.tensors) {
         if (tensor.role == Role::down) granule = std::max(granule, ggml_blck_size(tensor.type));
     }
-    const std::vector<Range> channels =
-        divide_axis(config.channels, granule, config.experts.count > 0 ? weights : room);
-    const std::vector<Range> vocabulary = divide_axis(config.vocabulary, 32, weights);
-    std::vector<Shard> shares(weights.size());
-    for (size_t i = 0; i < shares.size(); ++i) shares[i] = {heads[i], channels[i], vocabulary[i]};
-    if (config.experts.count > 0) divide_experts(config.experts, ep, granule, weights, shares);
-    return shares;
+    const auto divide = [&](const Axis& axis) {
+        using Kind = Axis::Kind;
+        if (axis.kind == Kind::vocabulary) return divide_axis(axis.size, 32, weights);
+        if (axis.kind == Kind::experts || axis.kind == Kind::expert_channels)
+            return divide_experts(axis, ep, granule, weights);
+        if (form == ExpertForm::data_parallel_attention)
+            return std::vector(weights.size(), Range{0, axis.size});
+        if (axis.kind == Kind::heads) return divide_heads(axis, weights);
+        if (spec.experts.count > 0) return divide_axis(axis.size, granule, weights);
+        return divide_axis(axis.size, granule, room_beside_heads(spec, layers, axis, weights));
+    };
+    std::vector<Shard> shards(weights.size());
+    for (const Axis& axis : spec.axes) {
+        if (axis.parent != no_axis) continue;
+        for (size_t i = 0; const Range part : divide(axis)) shards[i++].parts[axis.name] = part;
+    }
+    return shards;
 }
 
-std::string expert_obstacle(const ModelConfig& config, int tp, int ep, ExpertForm form) {
-    const int64_t count = config.experts.count;
+std::string expert_obstacle(const ModelSpec& spec, int tp, int ep, ExpertForm form) {
+    const int64_t count = spec.experts.count;
     if (count == 0 && (ep > 1 || form == ExpertForm::data_parallel_attention)) {
         return fmt::format("{} is impossible: {} has no experts. Use --tp {} alone",
-                           ep > 1 ? fmt::format("--ep {}", ep) : "--ep-form split", config.name, tp);
+                           ep > 1 ? fmt::format("--ep {}", ep) : "--ep-form split", spec.name, tp);
     }
     // The divisor of tp that is nearest to ep, of those that leave each set of ranks an expert.
     int nearest = 1;
@@ -167,7 +161,7 @@ std::string expert_obstacle(const ModelConfig& config, int tp, int ep, ExpertFor
     }
     if (nearest != ep) {
         return fmt::format("--ep {} is impossible: {}. The nearest is --tp {} --ep {}", ep,
-                           ep > count ? fmt::format("{} has {}", config.name, counted(count, "expert"))
+                           ep > count ? fmt::format("{} has {}", spec.name, counted(count, "expert"))
                                       : fmt::format("it must divide --tp, which is {}", tp),
                            tp, nearest);
     }
@@ -205,28 +199,33 @@ std::vector<Range> apportion(int64_t units, std::span<const double> weights) {
     return ranges;
 }
 
-std::string split_obstacle(const ModelConfig& config, int tp, int pp, int ep, ExpertForm form) {
-    const int64_t channels = config.experts.count > 0 ? config.experts.channels : config.channels;
-    if (const int64_t most = std::min({config.heads, config.channels, channels, config.vocabulary});
-        tp > (form == ExpertForm::data_parallel_attention ? config.vocabulary : most)) {
+std::string split_obstacle(const ModelSpec& spec, int tp, int pp, int ep, ExpertForm form) {
+    int64_t most = spec.vocabulary;
+    int64_t heads = most;
+    for (const Axis& axis : spec.axes) {
+        if (axis.parent != no_axis || axis.kind == Axis::Kind::experts) continue;
+        most = std::min(most, axis.size);
+        if (axis.kind == Axis::Kind::heads) heads = std::min(heads, axis.size);
+    }
+    if (tp > (form == ExpertForm::data_parallel_attention ? spec.vocabulary : most)) {
         return fmt::format(
             "--tp {} is impossible: every rank needs a head, and {} has {}. Use --tp {} or less, and --pp "
             "for the rest",
-            tp, config.name, counted(config.heads, "head"), most);
+            tp, spec.name, counted(heads, "head"), most);
     }
-    if (pp > config.layers) {
+    if (pp > spec.layers) {
         return fmt::format(
             "--pp {} is impossible: every stage needs a layer, and {} has {}. Use --pp {} or less, and --tp "
             "for the rest",
-            pp, config.name, counted(config.layers, "layer"), config.layers);
+            pp, spec.name, counted(spec.layers, "layer"), spec.layers);
     }
-    return expert_obstacle(config, tp, ep, form);
+    return expert_obstacle(spec, tp, ep, form);
 }
 
 std::vector<Stage> partition(const ModelSpec& spec, int tp, std::span<const double> weights, int ep,
                              ExpertForm form, double head_weight) {
     const int pp = static_cast<int>(weights.size()) / tp;
-    if (const std::string obstacle = split_obstacle(spec.config, tp, pp, ep, form); !obstacle.empty())
+    if (const std::string obstacle = split_obstacle(spec, tp, pp, ep, form); !obstacle.empty())
         throw bad_input("{}", obstacle);
     std::vector<double> stage_weights(pp);
     for (int64_t stage = 0; stage < pp; ++stage)
@@ -234,9 +233,7 @@ std::vector<Stage> partition(const ModelSpec& spec, int tp, std::span<const doub
     std::vector<Stage> stages;
     for (const Range layers : divide_layers(spec, stage_weights, head_weight)) {
         const std::span<const double> own = weights.subspan(stages.size() * tp, tp);
-        stages.push_back({layers, form == ExpertForm::data_parallel_attention
-                                      ? divide_experts_only(spec.config, own)
-                                      : divide_stage(spec, layers, own, ep)});
+        stages.push_back({layers, divide_stage(spec, layers, own, ep, form)});
     }
     return stages;
 }

@@ -13,7 +13,7 @@ namespace inspan {
 std::vector<Range> apportion(int64_t units, std::span<const double> weights);
 
 // Why the model cannot be split that way, and the nearest way that it can; empty if there is no obstacle.
-std::string split_obstacle(const ModelConfig& config, int tp, int pp, int ep,
+std::string split_obstacle(const ModelSpec& spec, int tp, int pp, int ep,
                            ExpertForm form = ExpertForm::mirrored);
 
 // `weights` has one entry for each rank, stage by stage: the part of the model's bytes that it should

@@ -2,15 +2,14 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "ops/attention.h"
 
 namespace inspan {
 namespace {
 
-template <class Item>
-void check_cover(std::span<const Item> items, Range Item::* member, int64_t size, std::string_view what) {
+void check_cover(const std::vector<Range>& ranges, int64_t size, std::string_view what) {
     int64_t reached = 0;
-    for (const Item& item : items) {
-        const Range range = item.*member;
+    for (const Range range : ranges) {
         reached = range.begin == reached && !range.empty() ? range.end : -1;
         if (reached < 0) break;
     }
@@ -18,31 +17,69 @@ void check_cover(std::span<const Item> items, Range Item::* member, int64_t size
         throw bad_input("the plan does not cover the model's {} {} exactly once", size, what);
 }
 
-void check_experts(const ExpertConfig& experts, std::span<const Shard> shares, int ep) {
-    std::vector<Shard> leaders;
-    for (const size_t size = shares.size() / ep; !shares.empty(); shares = shares.subspan(size)) {
-        leaders.push_back(shares.front());
-        check_cover(shares.first(size), &Shard::expert_channels, experts.channels, "expert channels");
-        if (std::ranges::count(shares.first(size), shares.front().experts, &Shard::experts) !=
-            std::ssize(shares.first(size))) {
-            throw bad_input("the plan gives different experts to ranks that divide their channels");
+std::string plural_of(const Axis& axis) {
+    if (axis.kind == Axis::Kind::vocabulary) return "tokens";
+    std::string words = axis.name == axes::channels ? "MLP channels" : axis.name;
+    std::ranges::replace(words, '_', ' ');
+    return words;
+}
+
+void check_groups(const Axis& axis, Range heads) {
+    const Range groups = heads.units(axis.group);
+    if (groups.size() > 1 && groups.scaled(axis.group) != heads) {
+        throw bad_input("the plan gives a rank heads {} to {}, which straddle KV groups", heads.begin,
+                        heads.end - 1);
+    }
+}
+
+void check_axis(const Axis& axis, const Plan& plan, std::span<const Shard> shards) {
+    const int together = plan.ranks_dividing(axis.kind);
+    // The ranks of a set have the same experts.
+    const int alike = axis.kind == Axis::Kind::experts ? plan.tp() / plan.ep : 1;
+    for (; !shards.empty(); shards = shards.subspan(together)) {
+        std::vector<Range> parts;
+        for (int i = 0; i < together; ++i) {
+            const Range part = shards[i][axis.name];
+            if (i % alike == 0) parts.push_back(part);
+            if (part != parts.back())
+                throw bad_input("the plan gives different experts to ranks that divide their channels");
+        }
+        check_cover(parts, axis.size, plural_of(axis));
+        for (const Range part : parts) check_groups(axis, part);
+    }
+}
+
+void check_state(const ModelSpec& spec, const Capacity& capacity) {
+    const auto slots = static_cast<double>(capacity.sequences + capacity.spare_slots);
+    double bytes = 0;
+    for (const State& state : spec.states()) {
+        // Keys and values of 16 bits, or floats.
+        const double units = state.pool() == Pool::slots   ? slots
+                             : state.pool() == Pool::rings ? slots * capacity.ring_cells(spec.state.window)
+                                                           : capacity.cells();
+        bytes += 4.0 * state.heads * state.head_size * units;
+    }
+    // Beyond this, sums of bytes would overflow.
+    if (bytes > 0x1p60) {
+        throw bad_input("a KV cache for {} of {} tokens would pass the limit of 1,024 PiB",
+                        counted(capacity.sequences, "sequence"), capacity.context);
+    }
+    for (const Node& node : spec.nodes) {
+        const auto* attention = node.op->as<ops::Attention>();
+        if (attention == nullptr) continue;
+        for (const int64_t size : {attention->of.head_size, attention->value_size()}) {
+            if (size % ggml_blck_size(capacity.cache_type) == 0) continue;
+            throw bad_input(
+                "a q8_0 cache needs a head size that is a multiple of 32, and this model's is {}; use f16",
+                size);
         }
     }
-    check_cover<Shard>(leaders, &Shard::experts, experts.count, "experts");
 }
 
-// Of the ranks that work on the same tokens.
-void check_dense_parts(const ModelConfig& config, std::span<const Shard> shares) {
-    check_cover(shares, &Shard::query_heads, config.heads, "heads");
-    check_cover(shares, &Shard::channels, config.channels, "MLP channels");
-    if (const int64_t shared = config.experts.shared * config.experts.channels; shared > 0)
-        check_cover(shares, &Shard::shared_channels, shared, "shared channels");
-}
-
-void check_capacity(const ModelConfig& config, const Capacity& capacity) {
-    if (capacity.context < 1 || capacity.context > config.context) {
+void check_capacity(const ModelSpec& spec, const Capacity& capacity) {
+    if (capacity.context < 1 || capacity.context > spec.context) {
         throw bad_input("a context of {} tokens is impossible: {} handles 1 to {}", capacity.context,
-                        config.name, config.context);
+                        spec.name, spec.context);
     }
     if (capacity.sequences < 1 || capacity.sequences > 65536 || capacity.batch_tokens < 1 ||
         capacity.batch_tokens > 65536) {
@@ -50,16 +87,9 @@ void check_capacity(const ModelConfig& config, const Capacity& capacity) {
     }
     if (capacity.outputs < 0 || capacity.outputs > 1 << 30)
         throw bad_input("the plan's 'outputs' cannot be {}", capacity.outputs);
-    // Keys and values of 16 bits. Beyond this, sums of bytes would overflow.
-    if (4.0 * config.layers * config.kv_heads * config.head_size * capacity.cells() > 0x1p60) {
-        throw bad_input("a KV cache for {} of {} tokens would pass the limit of 1,024 PiB",
-                        counted(capacity.sequences, "sequence"), capacity.context);
-    }
-    for (const int64_t size : {config.head_size, config.attended_size()}) {
-        if (size % ggml_blck_size(capacity.cache_type) == 0) continue;
-        throw bad_input(
-            "a q8_0 cache needs a head size that is a multiple of 32, and this model's is {}; use f16", size);
-    }
+    if (capacity.spare_slots < 0 || capacity.spare_slots > 1 << 17)
+        throw bad_input("the number of spare slots must be from 0 to 131072, not {}", capacity.spare_slots);
+    check_state(spec, capacity);
 }
 
 Json range_to_json(Range range) {
@@ -85,38 +115,33 @@ int degree_from_json(const Fields& fields, std::string_view key) {
     return static_cast<int>(degree);
 }
 
-// Only the ranges that the model has are checked against it, so the others must be empty.
-void check_unused_parts(const ExpertConfig& experts, const Shard& share) {
-    if ((experts.count == 0 && (!share.experts.empty() || !share.expert_channels.empty())) ||
-        (experts.shared == 0 && !share.shared_channels.empty())) {
-        throw bad_input("the plan gives a rank experts that the model does not have");
-    }
-}
-
 }  // namespace
 
+int Plan::ranks_dividing(Axis::Kind kind) const {
+    if (kind == Axis::Kind::expert_channels) return tp() / ep;
+    return kind == Axis::Kind::experts || kind == Axis::Kind::vocabulary ? tp() : tp() / arenas();
+}
+
 void check_plan(const ModelSpec& spec, const Plan& plan) {
-    const ModelConfig& config = spec.config;
-    check_capacity(config, plan.capacity);
-    check_cover<Stage>(plan.stages, &Stage::layers, config.layers, "layers");
+    check_capacity(spec, plan.capacity);
+    std::vector<Range> layers(plan.stages.size());
+    std::ranges::transform(plan.stages, layers.begin(), &Stage::layers);
+    check_cover(layers, spec.layers, "layers");
+    if (plan.tp() == 0) throw bad_input("the plan has a stage with no ranks");
+    if (plan.ep < 1 || plan.tp() % plan.ep != 0) throw bad_input("the plan's ep does not divide its tp");
+    if (plan.form == ExpertForm::data_parallel_attention &&
+        (plan.ep != plan.tp() || plan.ep > spec.experts.count))
+        throw bad_input("the plan splits sequences, but does not give each rank experts of its own");
     for (const Stage& stage : plan.stages) {
         if (std::ssize(stage.shards) != plan.tp())
             throw bad_input("the plan's stages differ in their number of ranks");
-        const size_t together = plan.tp() / std::max(plan.arenas(), 1);
-        for (size_t first = 0; first < stage.shards.size(); first += together)
-            check_dense_parts(config, std::span(stage.shards).subspan(first, together));
-        check_cover<Shard>(stage.shards, &Shard::vocabulary, config.vocabulary, "tokens");
-        if (plan.ep < 1 || plan.tp() % plan.ep != 0) throw bad_input("the plan's ep does not divide its tp");
-        if (plan.form == ExpertForm::data_parallel_attention &&
-            (plan.ep != plan.tp() || plan.ep > config.experts.count))
-            throw bad_input("the plan splits sequences, but does not give each rank experts of its own");
-        if (config.experts.count > 0) check_experts(config.experts, stage.shards, plan.ep);
-        for (const Shard& share : stage.shards) {
-            check_unused_parts(config.experts, share);
-            const Range groups = share.query_heads.units(config.group_size());
-            if (groups.size() > 1 && groups.scaled(config.group_size()) != share.query_heads) {
-                throw bad_input("the plan gives a rank heads {} to {}, which straddle KV groups",
-                                share.query_heads.begin, share.query_heads.end - 1);
+        for (const Axis& axis : spec.axes) {
+            if (axis.parent == no_axis) check_axis(axis, plan, stage.shards);
+        }
+        for (const Shard& shard : stage.shards) {
+            for (const auto& [name, part] : shard.parts) {
+                if (!part.empty() && spec.axis(name) == nullptr)
+                    throw bad_input("the plan gives a rank {:.40} that the model does not have", name);
             }
         }
     }
@@ -125,17 +150,14 @@ void check_plan(const ModelSpec& spec, const Plan& plan) {
 Json plan_to_json(const Plan& plan) {
     Json stages = Json::array();
     for (const Stage& stage : plan.stages) {
-        Json shares = Json::array();
-        for (const Shard& share : stage.shards) {
-            shares.push_back({{"heads", range_to_json(share.query_heads)},
-                              {"channels", range_to_json(share.channels)},
-                              {"vocabulary", range_to_json(share.vocabulary)}});
-            if (share.experts.empty()) continue;
-            shares.back().update({{"experts", range_to_json(share.experts)},
-                                  {"expert_channels", range_to_json(share.expert_channels)},
-                                  {"shared_channels", range_to_json(share.shared_channels)}});
+        Json shards = Json::array();
+        for (const Shard& shard : stage.shards) {
+            Json& parts = shards.emplace_back(Json::object());
+            // Programs that read plans find this one beside the experts, also where it is empty.
+            if (!shard[axes::experts].empty()) parts[axes::shared_channels] = range_to_json({});
+            for (const auto& [name, part] : shard.parts) parts[name] = range_to_json(part);
         }
-        stages.push_back({{"layers", range_to_json(stage.layers)}, {"shares", shares}});
+        stages.push_back({{"layers", range_to_json(stage.layers)}, {"shares", shards}});
     }
     return {{"tp", plan.tp()},
             {"pp", plan.pp()},
@@ -146,6 +168,7 @@ Json plan_to_json(const Plan& plan) {
             {"context", plan.capacity.context},
             {"sequences", plan.capacity.sequences},
             {"outputs", plan.capacity.outputs},
+            {"spare_slots", plan.capacity.spare_slots},
             {"batch_tokens", plan.capacity.batch_tokens},
             {"cache_type", ggml_type_name(plan.capacity.cache_type)},
             {"overlap_from", plan.overlap_from},
@@ -158,17 +181,15 @@ Plan plan_from_json(const Fields& json) {
         const Fields fields(entry, json.origin());
         Stage& stage = plan.stages.emplace_back(range_from_json(fields, "layers"));
         for (const Json& item : fields.list("shares")) {
-            const Fields share(item, json.origin());
-            stage.shards.push_back({range_from_json(share, "heads"), range_from_json(share, "channels"),
-                                    range_from_json(share, "vocabulary")});
-            if (!share.has("experts")) continue;
-            stage.shards.back().experts = range_from_json(share, "experts");
-            stage.shards.back().expert_channels = range_from_json(share, "expert_channels");
-            stage.shards.back().shared_channels = range_from_json(share, "shared_channels");
+            const Fields parts(item, json.origin());
+            Shard& shard = stage.shards.emplace_back();
+            for (const auto& part : item.items())
+                shard.parts[part.key()] = range_from_json(parts, part.key());
         }
     }
-    plan.capacity = {json.integer("context"), json.integer("sequences"), json.integer("batch_tokens"),
-                     cache_type_named(json.text("cache_type")), json.integer("outputs", 0)};
+    plan.capacity = {json.integer("context"),      json.integer("sequences"),
+                     json.integer("batch_tokens"), cache_type_named(json.text("cache_type")),
+                     json.integer("outputs", 0),   json.integer("spare_slots", 0)};
     plan.wire = wire_named(json.text("wire"));
     plan.form = form_named(json.text("ep_form", "mirrored"));
     if (plan.form == ExpertForm::mirrored) plan.overlap_from = json.integer("overlap_from", 0);
@@ -191,7 +212,7 @@ std::string describe_split(const Plan& plan) {
 }
 
 void save_plan(const Path& path, const ModelSpec& spec, const Plan& plan) {
-    const Json model = {{"name", spec.config.name}, {"parameters", spec.parameters()}};
+    const Json model = {{"name", spec.name}, {"parameters", spec.parameters()}};
     write_saved(path, "plan", 1, {{"model", model}, {"plan", plan_to_json(plan)}});
 }
 
@@ -200,7 +221,7 @@ Plan load_plan(const Path& path, const ModelSpec& spec) {
     const Fields file(json, path.string());
     if (file.object("model").integer("parameters") != spec.parameters()) {
         throw bad_input("{} is a plan for {}, and {} has another shape", path.string(),
-                        file.object("model").text("name"), spec.config.name);
+                        file.object("model").text("name"), spec.name);
     }
     const Fields saved = file.object("plan");
     Plan plan = plan_from_json(saved);

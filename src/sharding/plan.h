@@ -1,56 +1,44 @@
 // How a model is divided among ranks. It is computed once, and every rank obeys it.
 #pragma once
 
-#include <ggml.h>
-
+#include <map>
 #include <string>
 #include <vector>
 
 #include "base/json.h"
 #include "base/range.h"
 #include "base/wire.h"
-#include "model/spec.h"
+#include "graph/model_spec.h"
 
 namespace inspan {
 
-// A sequence holds one unbroken extent of the KV pool, in whole pages of this many cells. Attention
-// then reads a plain range, which is all that GPU kernels can, and costs the sequence's own length.
-// CUDA's fast attention kernels want lengths that are a multiple of 256.
-constexpr int64_t page_cells = 256;
-
-// What the ranks must have room for.
-struct Capacity {
-    int64_t context = 0;         // tokens of the longest sequence
-    int64_t sequences = 1;       // that can have that length at once
-    int64_t batch_tokens = 256;  // of one step
-    ggml_type cache_type = GGML_TYPE_F16;
-    int64_t outputs =
-        0;  // the most sequences of a step that want logits, if short ones may outnumber `sequences`
-
-    int64_t max_outputs() const { return std::min(std::max(outputs, sequences), batch_tokens); }
-    int64_t cells() const { return sequences * round_up(context, page_cells); }
-};
-
-// One rank's part of each axis. Its query heads are whole KV groups, or lie within a single group.
+// One rank's part of each axis, by name.
 struct Shard {
-    Range query_heads;
-    Range channels;
-    Range vocabulary;
-    // These are empty for a dense model.
-    Range experts;
-    Range expert_channels;  // of each of those experts
-    Range shared_channels;
+    std::map<std::string, Range, std::less<>> parts;
+
+    // Empty for an axis that the model lacks.
+    Range operator[](std::string_view axis) const {
+        const auto found = parts.find(axis);
+        return found == parts.end() ? Range{} : found->second;
+    }
 };
 
 // The ranks of a stage form a tensor-parallel group.
 struct Stage {
     Range layers;
     std::vector<Shard> shards;
+
+    // Of each shard.
+    std::vector<Range> parts(std::string_view axis) const {
+        std::vector<Range> all;
+        for (const Shard& shard : shards) all.push_back(shard[axis]);
+        return all;
+    }
 };
 
 // What the ranks of a stage do with a step's tokens, when they hold different experts.
 enum class ExpertForm {
-    mirrored,  // each has all tokens and a part of the heads, and they sum their results
+    mirrored,                 // each has all tokens and a part of the heads, and they sum their results
     data_parallel_attention,  // each has its own sequences and all heads, and tokens travel to their experts
 };
 
@@ -75,6 +63,11 @@ struct Plan {
     int tp() const { return static_cast<int>(stages.front().shards.size()); }
     int pp() const { return static_cast<int>(stages.size()); }
     int ranks() const { return tp() * pp(); }
+    const Stage& stage_of(int rank) const { return stages[rank / tp()]; }
+    Range stage_ranks(int rank) const { return Range{rank, rank + 1}.units(tp()).scaled(tp()); }
+    const Shard& shard_of(int rank) const { return stage_of(rank).shards[rank % tp()]; }
+    // How many neighbours in a stage have such an axis between them.
+    int ranks_dividing(Axis::Kind kind) const;
 
     // The KV pool is this many equal arenas, one after the other, and no sequence straddles two. With
     // several, member i of each stage holds arena i, and works on the sequences in it.
@@ -82,6 +75,7 @@ struct Plan {
     int64_t arena_cells() const {
         return divide_up(capacity.sequences, arenas()) * round_up(capacity.context, page_cells);
     }
+    int64_t arena_slots() const { return divide_up(capacity.sequences + capacity.spare_slots, arenas()); }
 };
 
 // Throws unless the plan covers every weight of the model exactly and can run.

@@ -13,7 +13,7 @@ namespace {
 
 constexpr Limit weight_limit{"the weights of experts", 4e-12};
 
-const std::vector<ExpertConfig> routers{
+const std::vector<Routing> routers{
     {.count = 1, .active = 1},
     {.count = 8, .active = 2, .normalized = true},
     {.count = 60, .active = 4},
@@ -37,7 +37,7 @@ const std::vector<ExpertConfig> routers{
 class Routing : public testing::Test {
 protected:
     // The grid has a row to spare.
-    Floats routes_on_gpu(const ExpertConfig& experts, const Floats& logits, const Floats& bias) const {
+    Floats routes_on_gpu(const Routing& experts, const Floats& logits, const Floats& bias) const {
         const int rows = static_cast<int>(std::ssize(logits) / experts.count);
         Arrays arrays(gpu);
         float* routes = arrays.poisoned((rows + 1) * 2 * experts.active);
@@ -49,7 +49,7 @@ protected:
         return arrays.get(routes);
     }
 
-    void check(const ExpertConfig& experts, const Floats& logits, const Floats& bias) const {
+    void check(const Routing& experts, const Floats& logits, const Floats& bias) const {
         SCOPED_TRACE(fmt::format("{} of {} experts", experts.active, experts.count));
         const Floats actual = routes_on_gpu(experts, logits, bias);
         const Table halves = rows_of(actual, experts.active);
@@ -69,14 +69,14 @@ protected:
 };
 
 TEST_F(Routing, TakesTheExpertsThatTheCpuTakes) {
-    for (const ExpertConfig& experts : routers) {
+    for (const Routing& experts : routers) {
         check(experts, random.floats((experts.count > 1000 ? 2 : 20) * experts.count, 3),
               random.floats(experts.router_bias ? experts.count : 0, 0.2F));
     }
 }
 
 TEST_F(Routing, TakesTheFirstOfEqualExpertsAndGroups) {
-    for (const ExpertConfig& experts : routers) {
+    for (const Routing& experts : routers) {
         Floats logits(3 * experts.count);
         for (float& logit : std::span(logits).subspan(experts.count))
             logit = static_cast<float>(random.below(3));
@@ -89,7 +89,7 @@ TEST_F(Routing, TakesLogitsWhoseExponentialsWouldOverflow) {
 }
 
 TEST_F(Routing, GivesATokenThatIsNotANumberRealExpertsAndNoFiniteWeight) {
-    for (const ExpertConfig& experts : routers) {
+    for (const Routing& experts : routers) {
         const Table halves = rows_of(routes_on_gpu(experts, Floats(experts.count, NAN), {}), experts.active);
         EXPECT_EQ(std::ssize(std::set(halves[0].begin(), halves[0].end())), experts.active);
         for (const float expert : halves[0]) EXPECT_TRUE(expert >= 0 && expert < experts.count) << expert;

@@ -18,9 +18,7 @@ bool all_are_peers(int cards) {
 }
 
 Links make_links(const StageShape& shape, const Gpu& gpu, Endpoint& endpoint) {
-    ModelConfig config;
-    config.width = shape.width;
-    config.experts.active = shape.active_experts;
+    const ModelSpec spec{.width = shape.width, .experts = {.active = shape.active_experts}};
     const Plan plan{
         .stages = {{.shards = std::vector<Shard>(shape.members)}},
         .capacity = {.batch_tokens = shape.batch_rows},
@@ -29,7 +27,7 @@ Links make_links(const StageShape& shape, const Gpu& gpu, Endpoint& endpoint) {
         .overlap_from = 2};
     std::vector<Range> experts(shape.members);
     for (int i = 0; i < shape.members; ++i) experts[i] = {shape.experts_of(i).begin, shape.experts_of(i).end};
-    return {gpu, endpoint, shape.ranks(), LinkSizes(config, plan), experts};
+    return {gpu, endpoint, shape.ranks(), LinkSizes(spec, plan), experts};
 }
 
 void connect(Links& links, const StageShape& shape, int member, const Nccl::Id& id) {

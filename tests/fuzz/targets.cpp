@@ -10,6 +10,7 @@
 #include "doctor/hardware.h"
 #include "doctor/reader.h"
 #include "doctor/report.h"
+#include "families/describe.h"
 #include "formats/checkpoint.h"
 #include "formats/checkpoint_tensors.h"
 #include "formats/gguf_spec.h"
@@ -19,6 +20,7 @@
 #include "server/api/completion_request.h"
 #include "server/api_error.h"
 #include "sharding/partition.h"
+#include "sharding/shard.h"
 #include "topology/description.h"
 
 namespace inspan::test {
@@ -130,10 +132,10 @@ void require_finite(const Candidate& candidate) {
 
 void plan_model(const ModelSpec& spec) {
     require(spec.bytes() > 0, "a model has weights");
-    const int ranks = spec.config.heads > 1 ? 2 : 1;
-    const Demand demand{.context = default_context(spec.config, 1)};
+    const int ranks = split_obstacle(spec, 2, 1, 1).empty() ? 2 : 1;
+    const Demand demand{.context = default_context(spec, 1)};
     // More layers only take longer.
-    if (spec.config.layers <= 64)
+    if (spec.layers <= 64)
         require_finite(best_for({spec, gpus(), engine()}, demand, {ranks, 1, 1, 2 / ranks}));
 }
 
@@ -150,7 +152,6 @@ void plan_machine(const Topology& topology) {
 
 void read_config(std::string_view input) {
     const ModelSpec spec = outline_model(save(scratch() / "config.json", input), "").spec;
-    rotation_of(spec.config);
     plan_model(spec);
 }
 
@@ -159,6 +160,10 @@ Seeds config_seeds() {
     for (const char* name :
          {"llama", "mistral", "mixtral", "qwen2", "qwen3_moe", "deepseek_v2", "deepseek_v3"})
         seeds[name] = load(reference / name / "config.json");
+    for (const Path& path : files_in(reference / "families")) {
+        if (path.extension() == ".gguf")
+            seeds[path.stem()] = load(path.parent_path() / path.stem() / "config.json");
+    }
     return seeds;
 }
 
@@ -166,14 +171,17 @@ void read_checkpoint(std::string_view input) {
     const Path folder = unpack(input);
     const Json json = read_config_json(folder / "config.json");
     const Fields config(json, "config.json");
-    const ModelSpec spec = describe(config_from_json(config, "fuzzed"));
+    ModelSpec spec = describe(config, "fuzzed");
     const CheckpointFiles files(folder, config);
-    const CheckpointTensors checkpoint(files, config, spec);
-    for (const TensorSpec& tensor : spec.tensors) {
-        const int64_t end = tensor.matrices() * tensor.rows;
-        checkpoint.nearest_type(tensor);
-        checkpoint.read(tensor, {0, 1});
-        checkpoint.read(tensor, {end - 1, end});
+    CheckpointTensors checkpoint(files, config, spec);
+    for (TensorId id = 0; id < std::ssize(spec.tensors); ++id)
+        spec.tensors[id].type = checkpoint.nearest_type(id);
+    checkpoint.keep_scales();
+    for (TensorId id = 0; id < std::ssize(spec.tensors); ++id) {
+        const TensorSpec& tensor = spec.tensors[id];
+        std::vector<std::byte> row(tensor.row_bytes());
+        for (const int64_t end : {int64_t{1}, tensor.matrices * tensor.rows})
+            checkpoint.read(id, {end - 1, end}, row.data());
     }
 }
 
@@ -193,19 +201,21 @@ Seeds checkpoint_seeds() {
 
 void use_tokenizer(const ModelFile& model) {
     const Tokenizer tokenizer(model);
-    for (Token token = 0; token < std::min<int64_t>(model.spec().config.vocabulary, 400); ++token) {
+    for (Token token = 0; token < std::min<int64_t>(model.spec().vocabulary, 400); ++token) {
         tokenizer.piece(token);
         tokenizer.spelling(token);
     }
     tokenizer.stop_tokens();
     for (const Token token : tokenizer.encode(tokenizer.start_text() + "ab a\n" + tokenizer.end_text(), true))
-        require(token >= 0 && token < model.spec().config.vocabulary, "every token has an embedding");
+        require(token >= 0 && token < model.spec().vocabulary, "every token has an embedding");
 }
 
 // With as few weights as a model can have.
 Path write_with(const Path& path, const Vocabulary& vocabulary, int64_t tokens) {
-    const ModelConfig config{"fuzzed", &architecture_named("llama", ""), 1, 2, 1, 1, 2, 2, tokens, 256};
-    write_gguf(path, describe(config), vocabulary, [](TensorId, Range, std::byte*) {});
+    const Json config = {{"model_type", "llama"},    {"num_hidden_layers", 1}, {"hidden_size", 2},
+                         {"num_attention_heads", 1}, {"intermediate_size", 2}, {"vocab_size", tokens}};
+    write_gguf(path, describe(Fields(config, "fuzzed"), "fuzzed"), vocabulary,
+               [](TensorId, Range, std::byte*) {});
     return path;
 }
 
@@ -229,9 +239,8 @@ void read_gguf(std::string_view input) {
     for (TensorId id = 0; id < std::ssize(model.spec().tensors); ++id) {
         const TensorSpec& tensor = model.spec().tensors[id];
         std::vector<float> row(tensor.columns);
-        model.read_floats(id, tensor.matrices() * tensor.rows - 1, row);
+        model.read_floats(id, tensor.matrices * tensor.rows - 1, row);
     }
-    rotation_of(model.spec().config);
     plan_model(model.spec());
     use_tokenizer(model);
 }
@@ -300,11 +309,12 @@ void read_plan(std::string_view input) {
     const ModelSpec& spec = small_model(input.find("deepseek") != input.npos);
     const Plan plan = load_plan(save(scratch() / "plan.json", input), spec);
     for (int rank = 0; rank < plan.ranks(); ++rank) {
-        for (const Slice& slice : lower(spec, plan, rank).slices) {
+        for (const Slice& slice : shard(spec, plan, rank).slices) {
             const TensorSpec& tensor = spec.tensors[slice.tensor];
-            require(slice.rows.begin >= 0 && slice.columns.begin >= 0 &&
-                        slice.columns.end <= tensor.columns &&
-                        slice.stored_rows(slice.matrices - 1).end <= tensor.matrices() * tensor.rows,
+            require(slice.rows[0].begin >= 0 && slice.columns[0].begin >= 0 &&
+                        slice.columns.back().end <= tensor.columns &&
+                        slice.stored_rows(slice.matrices.size() - 1, slice.rows.back()).end <=
+                            tensor.matrices * tensor.rows,
                     "a slice lies within its tensor");
         }
     }

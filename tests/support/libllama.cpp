@@ -6,6 +6,7 @@
 #include "backend/routing.h"
 #include "formats/ggml_log.h"
 #include "formats/model_file.h"
+#include "ops/ops.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -28,15 +29,15 @@ bool watch_routers(ggml_tensor* node, bool asking, void* routers) {
 
 std::vector<double> margins_of_last(int64_t rows, const ModelFile& model, const RouterLogits& routers) {
     const ModelSpec& spec = model.spec();
-    const ExpertConfig& experts = spec.config.experts;
+    const Routing& experts = spec.experts;
     std::vector<double> margins(rows, INFINITY);
-    for (int layer = 0; layer < spec.config.layers; ++layer) {
-        const std::optional<Linear>& router = spec.layers[layer].mlp.router;
-        if (!router) continue;
+    for (const Node& node : spec.nodes) {
+        if (node.op->as<ops::Route>() == nullptr) continue;
+        const auto layer = static_cast<int>(node.layer);
         if (!routers.contains(layer) || std::ssize(routers.at(layer)) < rows * experts.count)
             throw failure("libllama did not show the router of layer {}", layer);
         std::vector<float> bias(experts.count);
-        if (router->bias) model.read_floats(*router->bias, 0, bias);
+        if (node.weights[0]) model.read_floats(node.weights[0]->tensor, 0, bias);
         const std::span<const float> logits = std::span(routers.at(layer)).last(rows * experts.count);
         for (int64_t row = 0; row < rows; ++row)
             margins[row] =

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "engine/replica.h"
+#include "families/describe.h"
 #include "formats/model_file.h"
 #include "formats/quant.h"
 #include "formats/synthetic.h"
@@ -34,17 +35,37 @@ ModelSpec awkward_spec(const std::string& model_type, const std::string& quant, 
         config["rope_scaling"].update({{"mscale", 1}, {"mscale_all_dim", 1}});
     }
     config.update(changes);
-    ModelSpec spec = describe(config_from_json(Fields(config, "a test"), "awkward " + model_type));
+    ModelSpec spec = describe(Fields(config, "a test"), "awkward " + model_type);
     assign_types(spec, quant_named(quant));
     return spec;
 }
 
+ModelSpec with_tensors(const ModelSpec& spec, const std::string& present, const std::string& absent) {
+    Settings settings(spec.settings, "", "a test", [&](const std::string& name) {
+        return name.ends_with(present) ||
+               (!name.ends_with(absent) && std::ranges::count(spec.tensors, name, &TensorSpec::name) > 0);
+    });
+    settings.rope_divisors = spec.rope_divisors;
+    ModelSpec changed = describe(spec.architecture, settings, spec.name);
+    changed.settings = spec.settings;
+    assign_types(changed, quant_named(spec.format));
+    return changed;
+}
+
+// Such files describe the heads as expanded.
 ModelSpec with_joined_expansions(const ModelSpec& spec) {
-    ModelConfig config = spec.config;
-    config.latent.joined = true;
-    ModelSpec joined = describe(config);
-    assign_types(joined, quant_named(spec.format));
+    ModelSpec joined = with_tensors(spec, "attn_kv_b.weight", "attn_k_b.weight");
+    Json& settings = joined.settings;
+    settings["attention.head_count_kv"] = settings["attention.head_count"];
+    for (const std::string key : {"attention.key_length", "attention.value_length"}) {
+        settings[key] = settings[key + "_mla"];
+        settings.erase(key + "_mla");
+    }
     return joined;
+}
+
+TensorSpec& tensor_named(ModelSpec& spec, const std::string& name) {
+    return spec.tensors.at(std::ranges::find(spec.tensors, name, &TensorSpec::name) - spec.tensors.begin());
 }
 
 std::string write_model(const Folder& folder, const ModelSpec& spec) {
@@ -88,11 +109,10 @@ Generated generate(const std::string& model, const std::vector<Token>& prompt, i
 }
 
 double error_against_libllama(const std::string& model, const std::string& options, int64_t prompt_tokens) {
-    const ModelConfig config = ModelFile(model).spec().config;
+    const ModelSpec spec = ModelFile(model).spec();
     // Ties are common in quantised expert models, and a few rows could be mostly ties by chance.
-    const int64_t rows = config.experts.count > 0 ? 12 : 5;
-    const Generated generated =
-        generate(model, random_tokens(prompt_tokens, config.vocabulary), rows, options);
+    const int64_t rows = spec.experts.count > 0 ? 12 : 5;
+    const Generated generated = generate(model, random_tokens(prompt_tokens, spec.vocabulary), rows, options);
     const ggml_type cache_type =
         generated.json["plan"]["cache_type"] == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
     const double error =
@@ -124,7 +144,7 @@ double error_in_shared_pool(const std::string& model, const std::string& devices
         auto& [tokens, logits] = sequences.at(output.request);
         if (output.finish == Finish::not_yet) tokens.push_back(output.token);
         const auto* row = reinterpret_cast<const float*>(output.logits.get_binary().data());
-        logits.emplace_back(row, row + spec.config.vocabulary);
+        logits.emplace_back(row, row + spec.vocabulary);
     }
     double worst = 0;
     for (const auto& [id, sequence] : sequences)

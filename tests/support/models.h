@@ -17,8 +17,14 @@ constexpr double quantised_gpu_limit = 8e-3;
 ModelSpec awkward_spec(const std::string& model_type, const std::string& quant,
                        const Json& changes = Json::object());
 
+// As a GGUF file describes it that has the tensors whose names end with `present`, and lacks those with
+// `absent`.
+ModelSpec with_tensors(const ModelSpec& spec, const std::string& present, const std::string& absent);
+
 // With latent attention's expansions in one tensor, as older GGUF files have them.
 ModelSpec with_joined_expansions(const ModelSpec& spec);
+
+TensorSpec& tensor_named(ModelSpec& spec, const std::string& name);
 
 std::string write_model(const Folder& folder, const ModelSpec& spec);
 

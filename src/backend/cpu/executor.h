@@ -1,4 +1,4 @@
-// Runs a program on processor cores with inspan's own kernels.
+// Runs a rank's graph on processor cores with inspan's own kernels.
 #pragma once
 
 #include <memory>

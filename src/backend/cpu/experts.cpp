@@ -4,27 +4,35 @@
 
 namespace inspan {
 
-void CpuExperts::run(const Op& op, const float* input, std::span<const float> routes,
+using ops::Experts;
+
+void CpuExperts::run(const RankNode& node, const float* input, std::span<const float> routes,
                      std::span<float> output) {
     std::ranges::fill(output, 0.0F);
-    visits_ = visits_to(program_.experts, routes, program_.active_experts);
+    visits_ = visits_to(graph_.experts, routes, node.as<Experts>()->routing.active);
     if (visits_.empty()) return;
     groups_.clear();
     for (int64_t i = 0; i < std::ssize(visits_); ++i) {
         if (i == 0 || visits_[i].expert != visits_[i - 1].expert) groups_.push_back({i, i});
         ++groups_.back().end;
     }
-    const int64_t tokens = std::ssize(output) / op.output.width;
-    const kernels::Matrix gates = weights_.matrix(op.index);
-    const kernels::Matrix ups = weights_.matrix(op.index + 1);
-    const kernels::Matrix downs = weights_.matrix(op.index + 2);
-    const int64_t zeros = program_.leading_zeros(op);
+    const int64_t tokens = std::ssize(output) / node.width;
+    const kernels::Matrix gates = weights_.matrix(node.slices[Experts::gate]);
+    const kernels::Matrix ups = weights_.matrix(node.slices[Experts::up]);
+    const Slice& downs = graph_.slice(node, Experts::down);
+    const int64_t zeros = Experts::leading_zeros(graph_.slice(node, Experts::gate), downs);
     group_inputs(gates, input, tokens);
-    multiply(op.index, scratch_.gate + zeros, downs.columns);
+    multiply(node.slices[Experts::gate], scratch_.gate + zeros, downs.inputs());
     if (ups.activation_format() != gates.activation_format()) group_inputs(ups, input, tokens);
-    multiply(op.index + 1, scratch_.up + zeros, downs.columns);
-    gate(downs, {zeros, zeros + gates.rows});
-    add_results(op.index + 2, output);
+    multiply(node.slices[Experts::up], scratch_.up + zeros, downs.inputs());
+    gate(node, {zeros, zeros + gates.rows});
+    add_results(node, output);
+}
+
+void CpuExperts::add_bias(int slice, const Visit& visit, int64_t first, std::span<float> values) const {
+    if (slice == no_slice) return;
+    kernels::add(values.data(), weights_.vector(slice) + visit.expert * graph_.slices[slice].inputs() + first,
+                 std::ssize(values));
 }
 
 kernels::Activations CpuExperts::inputs_of(const kernels::Matrix& matrix, Range visits) const {
@@ -46,8 +54,8 @@ void CpuExperts::group_inputs(const kernels::Matrix& matrix, const float* input,
 }
 
 // The rows of all the experts that have visits are shared out together.
-void CpuExperts::multiply(int64_t slice, float* output, int64_t stride) {
-    const int64_t rows = program_.slices[slice].outputs();
+void CpuExperts::multiply(int slice, float* output, int64_t stride) {
+    const int64_t rows = graph_.slices[slice].outputs();
     const int64_t strips = divide_up(rows, kernels::row_group);
     threads_.share(std::ssize(groups_) * strips, 1, [&](Range part) {
         for (int64_t index = part.begin / strips; index * strips < part.end; ++index, ++heartbeat_.beats) {
@@ -63,15 +71,20 @@ void CpuExperts::multiply(int64_t slice, float* output, int64_t stride) {
 }
 
 // Leaves the inputs of the down weights. Their blocks at the edges may also cover a neighbour's channels.
-void CpuExperts::gate(const kernels::Matrix& down, Range own_channels) {
+void CpuExperts::gate(const RankNode& node, Range own_channels) {
+    const kernels::Matrix down = weights_.matrix(node.slices[Experts::down]);
+    const Gating gating = node.as<Experts>()->gating;
     const int64_t least = ThreadPool::least_values / down.columns * std::ssize(groups_) / std::ssize(visits_);
     threads_.share(std::ssize(groups_), least, [&](Range part) {
         for (const Range group : std::span(groups_).subspan(part.begin, part.size())) {
             for (int64_t i = group.begin; i < group.end; ++i) {
                 float* gate = scratch_.gate + i * down.columns;
-                const float* up = scratch_.up + i * down.columns;
+                const std::span gates(gate + own_channels.begin, own_channels.size());
+                const std::span ups(scratch_.up + i * down.columns + own_channels.begin, gates.size());
+                add_bias(node.slices[Experts::gate_bias], visits_[i], 0, gates);
+                add_bias(node.slices[Experts::up_bias], visits_[i], 0, ups);
                 std::fill(gate, gate + own_channels.begin, 0.0F);
-                kernels::swiglu(gate + own_channels.begin, up + own_channels.begin, own_channels.size());
+                kernels::gate(gating, gates.data(), ups.data(), own_channels.size(), gates.data());
                 std::fill(gate + own_channels.end, gate + down.columns, 0.0F);
             }
             kernels::prepare(inputs_of(down, group), scratch_.gate + group.begin * down.columns,
@@ -82,9 +95,10 @@ void CpuExperts::gate(const kernels::Matrix& down, Range own_channels) {
 
 // A thread takes the same rows of every expert, so no two add to one place, and the order of each sum is
 // fixed. It takes them a band at a time, whose results stay in the cache until they are added.
-void CpuExperts::add_results(int64_t slice, std::span<float> output) {
+void CpuExperts::add_results(const RankNode& node, std::span<float> output) {
     constexpr int64_t band_rows = 8 * kernels::row_group;
-    const int64_t width = program_.slices[slice].outputs();
+    const int slice = node.slices[Experts::down];
+    const int64_t width = node.width;
     threads_.share(divide_up(width, kernels::row_group), 1, [&](Range strips) {
         const int64_t end = std::min(width, strips.end * kernels::row_group);
         thread_local std::vector<float> results;
@@ -96,8 +110,10 @@ void CpuExperts::add_results(int64_t slice, std::span<float> output) {
                 kernels::multiply(band, inputs_of(matrix, group), {0, band.rows}, results.data());
                 for (int64_t i = 0; i < group.size(); ++i) {
                     const Visit& visit = visits_[group.begin + i];
-                    kernels::add_scaled(&output[visit.token * width + row], visit.weight,
-                                        &results[i * band.rows], band.rows);
+                    const std::span own(&results[i * band.rows], band.rows);
+                    add_bias(node.slices[Experts::down_bias], visit, row, own);
+                    kernels::add_scaled(&output[visit.token * width + row], visit.weight, own.data(),
+                                        band.rows);
                 }
             }
             ++heartbeat_.beats;

@@ -9,7 +9,7 @@ namespace inspan {
 
 class CpuExperts {
 public:
-    // Memory to work in, of the sizes that RankProgram::value_sizes gives.
+    // Memory to work in, of the sizes that FloatMemory gives.
     struct Scratch {
         std::byte* prepared;  // for the tokens
         std::byte* grouped;   // for the visits
@@ -19,23 +19,25 @@ public:
 
     CpuExperts(const Assignment& assignment, const CpuWeights& weights, ThreadPool& thread_pool,
                Scratch scratch)
-        : program_(assignment.program),
+        : graph_(assignment.graph),
           heartbeat_(assignment.heartbeat),
           weights_(weights),
           threads_(thread_pool),
           scratch_(scratch) {}
 
-    // Does an Op::Kind::experts.
-    void run(const Op& op, const float* input, std::span<const float> routes, std::span<float> output);
+    void run(const RankNode& node, const float* input, std::span<const float> routes,
+             std::span<float> output);
 
 private:
     kernels::Activations inputs_of(const kernels::Matrix& matrix, Range visits) const;
     void group_inputs(const kernels::Matrix& matrix, const float* input, int64_t tokens);
-    void multiply(int64_t slice, float* output, int64_t stride);
-    void gate(const kernels::Matrix& down, Range own_channels);
-    void add_results(int64_t slice, std::span<float> output);
+    void multiply(int slice, float* output, int64_t stride);
+    void gate(const RankNode& node, Range own_channels);
+    void add_results(const RankNode& node, std::span<float> output);
+    // Of the visit's expert, from `first` on, if it has a bias.
+    void add_bias(int slice, const Visit& visit, int64_t first, std::span<float> values) const;
 
-    const RankProgram& program_;
+    const RankGraph& graph_;
     Heartbeat& heartbeat_;
     const CpuWeights& weights_;
     ThreadPool& threads_;

@@ -17,6 +17,7 @@ public:
     Pages(const Pages&) = delete;
     Pages& operator=(const Pages&) = delete;
 
+    std::byte* data() const { return data_; }
     // Hands out the next part, 64-byte aligned. The constructor's `bytes` must allow for that.
     std::byte* take(Bytes bytes);
 

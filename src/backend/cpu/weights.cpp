@@ -5,30 +5,30 @@
 namespace inspan {
 namespace {
 
-Bytes packed_bytes(const Assignment& assignment, const Slice& slice) {
-    if (assignment.model.spec().tensors[slice.tensor].is_vector()) return 0;
-    return slice.matrices *
+Bytes packed_bytes(const Slice& slice) {
+    if (!slice.is_matrix) return 0;
+    return slice.matrices.size() *
            round_up(kernels::Matrix{slice.type, slice.outputs(), slice.inputs()}.bytes(), 64);
 }
 
-Bytes packed_bytes(const Assignment& assignment) {
+Bytes packed_bytes(const RankGraph& graph) {
     Bytes total = 0;
-    for (const Slice& slice : assignment.program.slices) total += packed_bytes(assignment, slice);
+    for (const Slice& slice : graph.slices) total += packed_bytes(slice);
     return total;
 }
 
 }  // namespace
 
-CpuWeights::CpuWeights(const Assignment& assignment) : pages_(packed_bytes(assignment), Pages::Size::huge) {
-    for (const Slice& slice : assignment.program.slices) {
-        const int64_t index = std::ssize(vectors_);
+CpuWeights::CpuWeights(const Assignment& assignment)
+    : slices_(assignment.graph.slices), pages_(packed_bytes(assignment.graph), Pages::Size::huge) {
+    for (int index = 0; index < std::ssize(slices_); ++index) {
+        const Slice& slice = slices_[index];
         first_matrices_.push_back(
-            {slice.type, slice.outputs(), slice.inputs(), pages_.take(packed_bytes(assignment, slice))});
-        vectors_.emplace_back();
-        if (assignment.model.spec().tensors[slice.tensor].is_vector()) {
-            vectors_.back() = read_vector(assignment, slice);
-            continue;
-        }
+            {slice.type, slice.outputs(), slice.inputs(), pages_.take(packed_bytes(slice))});
+        vectors_.push_back(slice.is_matrix ? std::vector<float>() : read_vector(assignment, slice));
+        if (assignment.model.spec().tensors[slice.tensor].role == Role::taps)
+            vectors_.back() = transposed(vectors_.back(), slice.inputs());
+        if (!slice.is_matrix) continue;
         read_matrices(assignment, slice, [&](int64_t each, Range rows, const std::byte* data) {
             kernels::pack_rows(matrix(index, each), rows, data);
         });

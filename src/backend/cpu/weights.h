@@ -13,17 +13,19 @@ class CpuWeights {
 public:
     explicit CpuWeights(const Assignment& assignment);
 
-    // Of a norm or a bias.
-    const std::vector<float>& vector(int64_t slice) const { return vectors_[slice]; }
+    // Of a norm, a bias or the like; null for no_slice. A convolution's are [tap][channel].
+    const float* vector(int slice) const { return slice == no_slice ? nullptr : vectors_[slice].data(); }
 
     // `index` counts the slice's experts or heads.
-    kernels::Matrix matrix(int64_t slice, int64_t index = 0) const {
+    kernels::Matrix matrix(int slice, int64_t index = 0) const {
         kernels::Matrix result = first_matrices_[slice];
         result.data += index * round_up(result.bytes(), 64);
+        if (const float* scales = vector(slices_[slice].scales)) result.scale = scales[index];
         return result;
     }
 
 private:
+    const std::vector<Slice>& slices_;
     Pages pages_;
     // Both have an entry for each slice.
     std::vector<kernels::Matrix> first_matrices_;

@@ -1,4 +1,4 @@
-// Runs a program on an NVIDIA GPU with our own kernels.
+// Runs a rank's graph on an NVIDIA GPU with our own kernels.
 #pragma once
 
 #include "backend/cuda/links.h"
@@ -7,10 +7,10 @@
 namespace inspan::cuda {
 
 // Why the kernels cannot take this model, or "".
-std::string obstacle(const ModelConfig& config);
+std::string obstacle(const ModelSpec& spec);
 
 // Loads the weights, allocates all that steps will need, and captures the small ones. `gpu` and `links` must
-// outlive it. With no links, sums and transfers are the caller's to make through the host. `member` is the
+// outlive it. With no links, collectives are the caller's to make through the host. `member` is the
 // rank's place in its stage.
 std::unique_ptr<Executor> make_executor(const Assignment& assignment, const Gpu& gpu, Links* links,
                                         int member);

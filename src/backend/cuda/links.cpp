@@ -91,9 +91,7 @@ void Links::disconnect() {
 
 Exchange Links::plain_exchange(int64_t rows, int exact_width) const {
     if (exact_width > 0)
-        return {.members = 1,
-                .value_bytes = 4,
-                .row_bytes = static_cast<int>(4 * round_up(exact_width, group_values))};
+        return {.members = 1, .value_bytes = 4, .row_bytes = LinkSizes::exact_row_bytes(exact_width)};
     return {.members = 1, .value_bytes = sizes_.value_bytes(rows), .row_bytes = sizes_.row_bytes(rows)};
 }
 

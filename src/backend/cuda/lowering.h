@@ -1,6 +1,4 @@
-// Turns a program's operations into launches, for one step. Small operations launch nothing of their own:
-// additions wait for the next norm, rotations and the norms of heads for attention, and biases, gates and
-// padding join the product before them.
+// Turns the groups of a rank's nodes into launches, for one step.
 #pragma once
 
 #include "backend/cuda/links.h"
@@ -13,63 +11,82 @@ public:
     // Without `links`, the caller exchanges floats through the host between segments.
     Lowering(const Workspace& workspace, Links* links);
 
-    // Launches all up to the end of the segment, and starts its exchange. It must have one, or be the last.
-    void run_to(size_t segment);
-    // The host has replaced an operand's floats.
-    void take_upload(const Operand& operand, int64_t rows);
+    // Launches the segment, and starts its collective. Segments must come in their order.
+    void run(size_t segment);
+    // The host has replaced a value's floats.
+    void take_upload(ValueId value, int64_t rows);
 
     const int* count_of(Rows rows) const;
     int64_t most(Rows rows) const;
 
 private:
-    struct Input {
-        Operand operand;
-        Activations activations;
-        int lead = 0;
-    };
+    const int* count_of(ValueId value) const { return count_of(graph_[value].rows); }
+    int64_t most(ValueId value) const { return most(graph_[value].rows); }
+    int width_of(ValueId value) const { return static_cast<int>(graph_[value].width); }
+    float* floats(ValueId value) const { return workspace_.floats(value); }
+    float* input_of(ValueId id, size_t which = 0) const { return floats(graph_[id].inputs[which]); }
+    // Null for no_value, and for a weight that is left out.
+    const float* weight_of(ValueId id, size_t which = 0) const;
+    // Where a value lies for the products that read it. Empty if there are none.
+    Activations prepared(ValueId value) const;
+    Activations prepared_only(ValueId value) const;
+    int lead_of(ValueId value) const { return static_cast<int>(fusion_.prepared[value].lead); }
+    const int* output_rows() const { return inputs_.on_device(inputs_.layout().output_rows); }
 
-    static int width_of(const Operand& operand) { return static_cast<int>(operand.width); }
+    void finish(const Fused& group);
+    void prepare(ValueId value) const;
+    void lower(const Products& products, ValueId id) const;
+    void lower(const Gate& gate, ValueId id) const;
+    void lower(const Alone& alone, ValueId id);
+    void lower(const ops::HeadLinear& op, ValueId id) const;
+    void lower(const ops::MeanSquares& op, ValueId id) const;
+    void lower(const ops::Route& op, ValueId id) const;
+    void lower(const ops::Norm& op, ValueId id) const;
+    void lower(const ops::RowGate& op, ValueId id) const;
+    void lower(const ops::Scale& op, ValueId id) const;
+    void lower(const ops::SoftCap& op, ValueId id) const;
+    void lower(const ops::SelectRows& op, ValueId id) const;
+    void elementwise(Elementwise launch, ValueId id) const;
 
-    const Op* take(Op::Kind kind);
-    void lower(const Op& op);
-    void normalize(const Op& op);
-    void multiply(const Op& first);
-    void multiply_heads(const Op& op);
-    void attend(const Op& op);
-    void route(const Op& op);
-    void experts(const Op& op);
-    void add(const Op& op);
+    // In lowering_state.cpp.
+    void lower(const Attend& attend, ValueId id) const;
+    void lower(const ops::Convolution& op, ValueId id) const;
+    void lower(const ops::DeltaRule& op, ValueId id) const;
+    Heads heads_of(const Attend::Input& input, int count) const;
+    Heads absorbed_heads(const Attend::Input& input) const;
+    StoreHeads store_heads(const Attend& attend, const AttentionShape& shape) const;
 
-    Input& announce(Operand operand, int64_t rows_per_token = 1);
-    Activations input_of(const Operand& operand);
-    Routes routes_of(Rows rows) const;
-    void update_stream(AddNorm norm, Rows rows);
+    // In lowering_updates.cpp.
+    void start(const Update& update);
+    void lower(const Update& update, ValueId id);
+    Routes routes_of(ValueId routes) const;
+    Term run_experts(ValueId id) const;
+    void gather_term(const Term& term, ValueId value) const;
+    void start_sum(ValueId sum);
+    void start_combine(const Update& update);
 
     // In lowering_exchanges.cpp.
-    void gather_term(const Operand& term);
-    void reduce(const Operand& term);
-    void send(const SendRows& launch, int64_t rows);
-    void transfer(const Transfer& transfer);
-    void transfer_through_host(const Transfer& transfer);
-    Exchange next_exchange(Rows rows);
+    void lower(const ops::Dispatch& op, ValueId id);
+    void lower(const ops::Collect& op, ValueId id) const;
+    void lower(const ops::Gather& op, ValueId id);
+    void send_own_rows(ValueId value, ValueId routes, Rows arriving);
+    void send(const SendRows& launch, int64_t rows) const;
+    Exchange next_exchange(int64_t rows, int exact_width = 0) const;
+    const int* owners() const;
+    const int* stage_rows() const;
 
     const Workspace& workspace_;
     const Resident& resident_;
     const Gpu& gpu_;
-    const RankProgram& program_;
-    const ModelConfig& config_;
+    const RankGraph& graph_;
+    const Fusion& fusion_;
     const StepInputs& inputs_;
     Links* const links_;
     const uint32_t first_exchange_;
-    size_t next_segment_ = 0;
-    size_t next_op_ = 0;
-    size_t end_op_ = 0;
+    size_t next_group_ = 0;
 
-    std::array<Input, 2> prepared_{};  // the normed stream, and any other
-    AddNorm pending_{};                // what the next norm of the stream must do first
+    AddNorm pending_{};  // of the Update that is under way
     bool sum_under_way_ = false;
-    std::array<const float*, value_count> head_norms_{};
-    Heads absorbed_{};  // the queries of latent attention
     Rows dispatched_ = Rows::all;
     Exchange dispatch_{};
     int64_t received_ = 0;

@@ -83,32 +83,42 @@ void repack(ggml_type type, const std::byte* rows, int64_t count, int64_t column
 Resident::Resident(const Assignment& own_assignment, const Gpu& own_gpu)
     : assignment(own_assignment),
       gpu(own_gpu),
-      sizes(buffer_sizes(assignment.model.spec().config, assignment.program)),
-      rope_magnitude(rotation_of(assignment.model.spec().config).magnitude),
+      memory(assignment.graph),
+      layout_(assignment.graph.state),
       offsets_{0} {
-    const RankProgram& program = assignment.program;
-    const ModelSpec& spec = assignment.model.spec();
-    for (const Slice& slice : program.slices)
-        offsets_.push_back(offsets_.back() + held_bytes(slice, spec.tensors[slice.tensor].is_vector()));
+    for (const Slice& slice : assignment.graph.slices)
+        offsets_.push_back(offsets_.back() + held_bytes(slice));
     weights_ = {Memory::Kind::device, offsets_.back(), "the weights"};
-    pool_ = {Memory::Kind::device, program.kv_bytes(), "the KV cache"};
+    for (size_t i = 0; i < pools_.size(); ++i)
+        pools_[i] = {Memory::Kind::device, layout_.bytes(static_cast<Pool>(i)), "the KV cache"};
     for (size_t i = own_buffers; i < buffer_count; ++i)
-        buffers_[i] = {Memory::Kind::device, sizes[i], "activations"};
+        buffers_[i] = {Memory::Kind::device, memory.sizes[i], "activations"};
+    values_ = allocate_buffers(memory.shared);
     wide_products_.emplace(gpu, buffer(Buffer::widened), buffer(Buffer::cublas_workspace));
-    // A sequence's extent is unbroken, so all share one table, and each starts at its own page.
-    std::vector<int> pages(program.cache_cells / page_cells);
+    load_tables();
+    load_weights();
+}
+
+void Resident::load_tables() {
+    // A sequence's extent is unbroken, and so is its ring, so all share one table, and each starts at its own
+    // page.
+    std::vector<int> pages(std::max(layout_.units(Pool::pages), layout_.units(Pool::rings)) / page_cells);
     std::iota(pages.begin(), pages.end(), 0);
     upload(gpu.stream(), buffer(Buffer::page_table).at(), std::as_bytes(std::span(pages)));
-    const std::vector<uint64_t> frequencies = rope_frequencies(spec.config);
-    upload(gpu.stream(), buffer(Buffer::frequencies).at(), std::as_bytes(std::span(frequencies)));
-    load_weights();
+    for (Bytes used = 0; const Rotation* rotation : rotations_of(assignment.graph)) {
+        const std::vector<uint64_t> own = rope_frequencies(*rotation);
+        auto* const target =
+            buffer(Buffer::frequencies).at<uint64_t>(std::exchange(used, used + 8 * std::ssize(own)));
+        upload(gpu.stream(), target, std::as_bytes(std::span(own)));
+        frequencies_[rotation] = target;
+    }
 }
 
 void Resident::load_weights() {
     Staging staging(gpu.stream(), weights_.size());
-    for (size_t index = 0; const Slice& slice : assignment.program.slices) {
+    for (size_t index = 0; const Slice& slice : assignment.graph.slices) {
         uint8_t* const start = weights_.at(offsets_[index++]);
-        if (assignment.model.spec().tensors[slice.tensor].is_vector()) {
+        if (!slice.is_matrix) {
             staging.send(start, slice.bytes, [&](uint8_t* bytes) {
                 std::memcpy(bytes, read_vector(assignment, slice).data(), slice.bytes);
             });
@@ -125,39 +135,51 @@ void Resident::load_weights() {
     staging.finish();
 }
 
-Matrix Resident::matrix(int64_t slice) const {
-    const Slice& own = assignment.program.slices[slice];
+Matrix Resident::matrix(int slice) const {
+    const Slice& own = assignment.graph.slices[slice];
     return {.data = weights_.at(offsets_[slice]),
             .bytes = matrix_bytes(own),
             .rows = static_cast<int>(own.outputs()),
-            .type = held_type(own.type)};
+            .type = held_type(own.type),
+            .scales = vector(own.scales)};
 }
 
-Cache Resident::cache(int64_t layer) const {
-    const RankProgram& program = assignment.program;
-    const Bytes plane = program.kv_heads * page_cells * program.cell_bytes();
-    uint8_t* keys = pool_.at(layer * program.cache_planes * plane);
+Cache Resident::cache(int state) const {
+    const State& own = layout_.states[state];
+    uint8_t* keys = pool(own.pool()).at(page_cells * layout_.offsets[state]);
     return {keys,
-            program.cache_planes == 2 ? keys + plane : nullptr,
-            page_bytes(),
+            own.planes() == 2 ? keys + page_cells * own.heads * layout_.head_bytes(own) : nullptr,
+            page_cells * layout_.unit_bytes(own.pool()),
             buffer(Buffer::page_table).at<int>(),
-            static_cast<int>(program.head_size),
-            program.capacity.cache_type != GGML_TYPE_F16};
+            static_cast<int>(own.head_size),
+            layout_.cache_type != GGML_TYPE_F16,
+            own.pool() == Pool::rings ? static_cast<int>(layout_.ring_cells / page_cells) : 0};
 }
 
-void Resident::copy_cells(const CellCopy& copy) const {
-    const Bytes cell = page_bytes() / page_cells;
-    gpu.stream().copy(pool_.at(copy.to * cell), pool_.at(copy.from * cell), copy.cells * cell);
+void Resident::copy(const Batch& batch) const {
+    for (const auto& [which, cells] : layout_.copies(batch)) {
+        const Bytes cell = layout_.unit_bytes(which);
+        if (cell > 0)
+            gpu.stream().copy(pool(which).at(cells.to * cell), pool(which).at(cells.from * cell),
+                              cells.cells * cell);
+    }
 }
 
-std::vector<uint64_t> rope_frequencies(const ModelConfig& config) {
+std::vector<uint64_t> rope_frequencies(const Rotation& rotation) {
     std::vector<uint64_t> frequencies;
-    for (const float divisor : rotation_of(config).divisors) {
-        const double exponent = -2.0 * static_cast<double>(frequencies.size()) / config.rotated_size();
-        const double turns = std::pow(config.rope.base, exponent) / divisor / (2 * std::numbers::pi);
+    for (const float divisor : rotation.divisors) {
+        const double exponent = -2.0 * static_cast<double>(frequencies.size()) / rotation.size();
+        const double turns = std::pow(rotation.base, exponent) / divisor / (2 * std::numbers::pi);
         frequencies.push_back(static_cast<uint64_t>(std::ldexp(turns - std::floor(turns), 64)));
     }
     return frequencies;
+}
+
+std::vector<Memory> allocate_buffers(const Buffers& buffers) {
+    std::vector<Memory> all;
+    while (all.size() < buffers.count())
+        all.emplace_back(Memory::Kind::device, buffers.size(all.size()), "activations");
+    return all;
 }
 
 void upload(const Stream& stream, void* target, std::span<const std::byte> bytes) {

@@ -8,8 +8,10 @@
 #include "base/error.h"
 #include "base/mix.h"
 #include "base/relative_error.h"
+#include "families/describe.h"
 #include "formats/quant.h"
 #include "sharding/partition.h"
+#include "sharding/shard.h"
 
 namespace inspan::cuda {
 namespace {
@@ -26,7 +28,7 @@ struct TinyModel {
     std::vector<int64_t> steps;  // their tokens, which reach each of the kernels for products
 };
 
-const std::array<TinyModel, 3> tiny_models{{
+const std::array<TinyModel, 6> tiny_models{{
     {"quantised weights",
      R"({"model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256,
          "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64, "vocab_size": 64,
@@ -59,6 +61,33 @@ const std::array<TinyModel, 3> tiny_models{{
      1e-4,
      0,
      {2}},
+    {"recurrent layers",
+     R"({"model_type": "qwen3_5", "num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32,
+         "num_attention_heads": 1, "head_dim": 32, "vocab_size": 64, "full_attention_interval": 2,
+         "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16})",
+     false,
+     GGML_TYPE_F16,
+     1e-4,
+     0,
+     {20, 1}},
+    {"windows",
+     R"({"model_type": "gemma3", "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32,
+         "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32, "vocab_size": 64,
+         "sliding_window": 4, "final_logit_softcapping": 2})",
+     false,
+     GGML_TYPE_F16,
+     1e-4,
+     0,
+     {9}},
+    {"norms across heads",
+     R"({"model_type": "minimax_m2", "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32,
+         "num_attention_heads": 2, "head_dim": 16, "vocab_size": 64, "num_local_experts": 2,
+         "num_experts_per_tok": 2})",
+     false,
+     GGML_TYPE_F16,
+     1e-4,
+     0,
+     {2}},
 }};
 
 ModelSpec spec_of(const TinyModel& tiny) {
@@ -66,10 +95,10 @@ ModelSpec spec_of(const TinyModel& tiny) {
     constexpr std::array types{INSPAN_WEIGHT_TYPES(INSPAN_GGML_TYPE)};
 #undef INSPAN_GGML_TYPE
     const Json config = Json::parse(tiny.config);
-    ModelSpec spec = describe(config_from_json(Fields(config, tiny.name), tiny.name));
+    ModelSpec spec = describe(Fields(config, tiny.name), tiny.name);
     // The embedding table stays on the host, and the other model has the first type.
     for (size_t used = 0; TensorSpec& tensor : spec.tensors) {
-        if (tiny.quantised && !tensor.is_vector() && tensor.role != Role::embedding)
+        if (tiny.quantised && tensor.is_matrix() && tensor.role != Role::embedding)
             tensor.type = types[++used % types.size()];
     }
     return spec;
@@ -88,7 +117,8 @@ ModelFile generate_tiny(const ModelSpec& spec, uint64_t seed) {
                     std::sqrt(static_cast<float>(tensor.columns));
             if (tensor.role == Role::norm) value += 1;
             // A larger bias would send all tokens to the same experts.
-            if (tensor.name.ends_with("exp_probs_b.bias")) value /= 8;
+            if (tensor.role == Role::choice_bias) value /= 8;
+            if (tensor.role == Role::decay) value = -std::abs(value);
         }
         std::vector<std::byte> pool(values.size() / block * block_bytes);
         encode_rows(tensor.type, values, std::ssize(values), pool.data());
@@ -112,14 +142,12 @@ Batch tiny_step(int64_t position, int64_t tokens, int64_t most_outputs) {
 
 std::vector<float> run_tiny_step(Executor& executor, const Assignment& assignment, const Batch& batch,
                                  std::span<const Draw> draws = {}) {
-    const ModelSpec& spec = assignment.model.spec();
-    const Operand hidden{Value::hidden, spec.config.width};
     executor.begin(batch, batch.outputs(), {.draws = draws});
-    assignment.model.read_embeddings(batch.tokens, executor.host(hidden));
-    executor.upload(hidden);
-    for (size_t segment = 0; segment < assignment.program.segments.size(); ++segment) executor.run(segment);
-    executor.download(assignment.program.result);
-    const std::span<const float> logits = executor.host(assignment.program.result);
+    assignment.model.read_embeddings(batch.tokens, executor.host(RankGraph::input));
+    executor.upload(RankGraph::input);
+    for (size_t segment = 0; segment < assignment.graph.segments.size(); ++segment) executor.run(segment);
+    executor.download(assignment.graph.result());
+    const std::span<const float> logits = executor.host(assignment.graph.result());
     return {logits.begin(), logits.end()};
 }
 
@@ -134,12 +162,12 @@ bool finds_candidates(Executor& executor, const Assignment& assignment, const Ba
 
 std::string compare_tiny(const Gpu& gpu, const TinyModel& tiny) {
     const ModelFile model = generate_tiny(spec_of(tiny), tiny.seed);
-    const int64_t vocabulary = model.spec().config.vocabulary;
+    const int64_t vocabulary = model.spec().vocabulary;
     const Plan plan{partition(model.spec(), 1, std::vector{1.0}, 1, ExpertForm::mirrored),
                     {page_cells, 1, tiny.steps.front(), tiny.cache_type, most_vector_rows + 1}};
-    const RankProgram program = lower(model.spec(), plan, 0);
+    const RankGraph graph = shard(model.spec(), plan, 0);
     Heartbeat heartbeat;
-    const Assignment assignment{model, program, heartbeat};
+    const Assignment assignment{model, graph, heartbeat};
     const std::unique_ptr<Executor> cpu = make_cpu_executor(assignment, 1);
     const std::unique_ptr<Executor> own = make_executor(assignment, gpu, nullptr, 0);
     for (int64_t position = 0; const int64_t tokens : tiny.steps) {
@@ -155,7 +183,8 @@ std::string compare_tiny(const Gpu& gpu, const TinyModel& tiny) {
                 "they gave wrong results for {} in a step of {} (an error of {:.1e}, against {:.0e})",
                 tiny.name, tokens, error, tiny.limit);
         }
-        if (tokens == 1 && !finds_candidates(*own, assignment, batch, actual))
+        if (tokens == 1 && !model.spec().state.recurrent &&
+            !finds_candidates(*own, assignment, batch, actual))
             return "they chose the wrong tokens";
     }
     return "";

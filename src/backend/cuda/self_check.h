@@ -1,5 +1,5 @@
-// Runs a few tiny models on a GPU and on the CPU. Between them they use every weight type, both kinds of
-// cache and of attention, and every kernel but those that need a second device.
+// Runs a few tiny models on a GPU and on the CPU. Between them they use every weight type, every kind of
+// cache and of state, and every kernel but those that need a second device.
 #pragma once
 
 #include <optional>

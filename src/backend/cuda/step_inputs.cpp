@@ -3,52 +3,54 @@
 #include <numeric>
 
 #include "backend/cuda/attention_work.h"
+#include "backend/cuda/state_steps.h"
 
 namespace inspan::cuda {
-namespace {
 
-int query_group(const ModelConfig& config, const RankProgram& program) {
-    const std::vector<Op>& ops = program.segments.front().ops;
-    return static_cast<int>(std::ranges::find(ops, Op::Kind::attend, &Op::kind)->input.width /
-                            config.head_size / program.kv_heads);
-}
-
-}  // namespace
-
-// Attention gets as many blocks as can run at once, two on each multiprocessor.
-StepInputs::StepInputs(const ModelConfig& config, const RankProgram& program, const GpuInfo& gpu, Bytes bytes)
-    : group_(query_group(config, program)),
-      most_tile_rows_(most_tile_rows(config.attended_size())),
-      split_blocks_(std::clamp<int64_t>(2 * gpu.multiprocessors / program.kv_heads, 1, most_split_blocks)),
-      most_outputs_(program.capacity.max_outputs()),
+StepInputs::StepInputs(const RankGraph& graph, const GpuInfo& gpu, Bytes bytes)
+    : attentions_(attention_shapes(graph)),
+      is_recurrent_(graph.state.bytes(Pool::slots) > 0),
+      ring_pages_(static_cast<int>(graph.state.ring_cells / page_cells)),
+      multiprocessors_(gpu.multiprocessors),
+      most_outputs_(graph.capacity.max_outputs()),
       host_(Memory::Kind::pinned, bytes, "a step's inputs"),
       device_(Memory::Kind::device, bytes, "a step's inputs"),
-      layout_(0, group_) {}
+      layout_(0, attentions_, is_recurrent_) {}
+
+// Attention gets as many blocks as can run at once, two on each multiprocessor.
+int64_t StepInputs::split_blocks(const AttentionShape& shape) const {
+    return std::clamp<int64_t>(2 * multiprocessors_ / shape.kv_heads, 1, most_split_blocks);
+}
 
 LaunchShape StepInputs::captured_shape(int64_t tokens) const {
     const int64_t outputs = std::min(tokens, most_outputs_);
-    return {tokens, outputs, tokens, outputs, 16, InputLayout(tokens, group_).unsplit_tiles + split_blocks_,
-            true};
+    LaunchShape shape{tokens, outputs, tokens, outputs, tokens, {}, true};
+    for (const AttentionShape& each : attentions_)
+        shape.tiles.push_back({.count = each.unsplit_tiles(tokens) + split_blocks(each)});
+    return shape;
 }
 
 // Larger tiles read the cache less often, if the runs are long enough to fill them, and they leave a block
 // for each multiprocessor.
 LaunchShape StepInputs::exact_shape(const Batch& batch, const BatchPart* part) const {
     const int64_t tokens = std::ssize(batch.tokens);
-    LaunchShape shape{tokens, batch.outputs(), tokens, batch.outputs()};
+    LaunchShape shape{tokens, batch.outputs(), tokens, batch.outputs(), std::ssize(batch.runs)};
     if (part != nullptr) {
         shape.stage_tokens = std::reduce(part->tokens.begin(), part->tokens.end());
         shape.stage_outputs = std::ssize(part->output_owners);
     }
-    while (shape.tile_rows < most_tile_rows_ &&
-           tokens * group_ > shape.tile_rows * std::max(std::ssize(batch.runs), split_blocks_ - 1))
-        shape.tile_rows *= 2;
+    for (const AttentionShape& each : attentions_) {
+        int& rows = shape.tiles.emplace_back().rows;
+        while (rows < most_tile_rows(each.value_size) &&
+               tokens * each.group > rows * std::max(std::ssize(batch.runs), split_blocks(each) - 1))
+            rows *= 2;
+    }
     return shape;
 }
 
 void StepInputs::use(const LaunchShape& shape) {
     shape_ = shape;
-    layout_ = {shape.stage_tokens, group_};
+    layout_ = {shape.stage_tokens, attentions_, is_recurrent_};
 }
 
 void StepInputs::write(const Batch& batch, const BatchPart* part, int member, uint32_t sequence) {
@@ -61,12 +63,20 @@ void StepInputs::write(const Batch& batch, const BatchPart* part, int member, ui
         tokens += static_cast<int>(run.tokens);
         if (run.wants_logits) host_.at<int>(layout_.output_rows)[outputs++] = tokens - 1;
     }
-    const AttentionWork work =
-        divide_attention(batch.runs, group_, shape_.tile_rows, split_blocks_, most_split_results);
-    if (!shape_.captured) shape_.tiles = std::ssize(work.tiles);
-    std::ranges::copy(work.places, host_.at<Place>(layout_.places));
-    std::ranges::copy(work.tiles, host_.at<QueryTile>(layout_.tiles));
+    for (size_t index = 0; index < attentions_.size(); ++index) write_attention(batch, index);
+    if (is_recurrent_)
+        std::ranges::copy(cuda::state_steps(batch.runs), host_.at<StateStep>(layout_.state_steps));
     if (part != nullptr) write_owners(*part, member);
+}
+
+void StepInputs::write_attention(const Batch& batch, size_t index) {
+    const AttentionShape& shape = attentions_[index];
+    const AttentionWork work =
+        divide_attention(batch.runs, shape.group, shape_.tiles[index].rows, split_blocks(shape),
+                         most_split_results, {shape.window, shape.window > 0 ? ring_pages_ : 0});
+    if (!shape_.captured) shape_.tiles[index].count = std::ssize(work.tiles);
+    std::ranges::copy(work.places, host_.at<Place>(layout_.places[index]));
+    std::ranges::copy(work.tiles, host_.at<QueryTile>(layout_.tiles[index]));
 }
 
 // The stage's tokens go member by member, and its outputs in the order of the step.

@@ -6,19 +6,24 @@
 
 namespace inspan::cuda {
 
-struct Workspace {
-    Workspace(std::shared_ptr<const Resident> resident, int half);
+class Workspace {
+public:
+    Workspace(std::shared_ptr<const Resident> own_resident, int own_half);
 
     const Memory& buffer(Buffer which) const;
-    float* floats(const Operand& operand) const {
-        return buffer(*buffer_of(operand.value, operand.rows)).at<float>();
-    }
+    // Null for no_value, and for a value that never exists as floats.
+    float* floats(ValueId value) const;
+    const Memory& prepared(ValueId value) const { return *home(WorkingMemory::prepared_of(value)); }
 
     const std::shared_ptr<const Resident> resident;
     const int half;
     StepInputs inputs;
-    std::array<Memory, own_buffers> buffers;
-    std::vector<Op> ops;  // of all segments
+
+private:
+    const Memory* home(size_t lifetime) const;
+
+    std::array<Memory, own_buffers> buffers_;
+    std::vector<Memory> values_;
 };
 
 }  // namespace inspan::cuda

@@ -11,42 +11,34 @@
 namespace inspan {
 namespace {
 
-// The floats of the largest operand that passes through the host, apart from the routes.
-int64_t exchanged_values(const RankProgram& program) {
-    const auto sizes = program.value_sizes();
-    return std::max(sizes[static_cast<size_t>(Value::hidden)], sizes[static_cast<size_t>(Value::logits)]);
-}
-
 class GpuExecutor final : public Executor {
 public:
     GpuExecutor(const Assignment& assignment, ggml_backend_t backend, GgmlSums sums,
                 std::pair<int, int> stage, std::shared_ptr<const GpuMemory> memory)
         : assignment_(assignment),
-          program_(assignment.program),
+          graph_(assignment.graph),
           backend_(backend),
           sums_(std::move(sums)),
           stage_(stage),
           memory_(std::move(memory)),
-          routes_offset_(exchanged_values(program_)),
-          pinned_(allocate_pinned(
-              backend, Bytes{sizeof(float)} *
-                           (routes_offset_ + program_.value_sizes()[static_cast<size_t>(Value::routes)]))) {
-        const ModelConfig& config = assignment.model.spec().config;
+          host_(graph_),
+          pinned_(allocate_pinned(backend, host_.rows_bytes + host_.routes_bytes)) {
+        const ModelSpec& spec = assignment.model.spec();
         if (sums_.narrows)
             narrowed_ =
-                allocate_pinned(backend, wire_bytes(Wire::bf16, program_.max_rows(Rows::all) * config.width));
-        if (program_.experts.size() < config.experts.count)
-            held_experts_.emplace(program_, *memory_, backend_, config.width);
+                allocate_pinned(backend, wire_bytes(Wire::bf16, graph_.max_rows(Rows::all) * spec.width));
+        if (graph_.experts.size() < spec.experts.count)
+            held_experts_.emplace(graph_, *memory_, backend_, spec.experts.active);
     }
 
     // Builds the largest step once, so that what the device cannot run is refused before any request.
     void check_graphs() const {
-        const Capacity& capacity = program_.capacity;
+        const Capacity& capacity = graph_.capacity;
         const int64_t tokens = std::min(capacity.batch_tokens, capacity.context);
         const Batch largest{
             std::vector<Token>(tokens),
             {{.position = capacity.context - tokens, .tokens = tokens, .wants_logits = true}}};
-        if (!StepGraphs(assignment_, *memory_, backend_, largest, {tokens, 1, 0, 1}, narrows())
+        if (!StepGraphs(graph_, *memory_, backend_, largest, {tokens, 1, 0, 1}, narrows())
                  .uses_flash_attention()) {
             note("{} has no fused attention for this model, so a slower form is used",
                  ggml_backend_name(backend_));
@@ -66,44 +58,41 @@ public:
     void wait() override { ggml_backend_synchronize(backend_); }
 
     void run(size_t segment) override {
-        const std::vector<Op>& ops = program_.segments[segment].ops;
-        if (!held_experts_ || ops.empty() || ops[0].kind != Op::Kind::experts) {
-            compute(backend_, cached_.front().graph(segment));
-        } else if (const Op& op = ops[0]; rows()[op.input.rows] > 0) {
-            const Operand routes = program_.routes(op.input.rows);
-            if (routes.rows != Rows::received) download(routes);
-            held_experts_->run(op, host(routes), home(op.input), home(op.output));
+        for (const StepGraphs::Stretch& stretch : cached_.front().stretches(segment)) {
+            compute(backend_, stretch.graph);
+            if (stretch.held_experts != no_value) run_held(stretch.held_experts);
         }
         ++assignment_.heartbeat.beats;
     }
 
-    std::span<float> host(const Operand& operand) override {
+    std::span<float> host(ValueId value) override {
+        const RankNode& node = graph_[value];
         return {static_cast<float*>(ggml_backend_buffer_get_base(pinned_.get())) +
-                    (operand.value == Value::routes ? routes_offset_ : 0),
-                static_cast<size_t>(rows()[operand.rows] * operand.width)};
+                    (holds_routes(node) ? host_.rows_bytes / sizeof(float) : 0),
+                static_cast<size_t>(rows()[node.rows] * node.width)};
     }
 
-    void upload(const Operand& operand) override {
-        const std::span<float> values = host(operand);
+    void upload(ValueId value) override {
+        const std::span<float> values = host(value);
         if (values.empty()) return;
-        const std::span<std::byte> bytes = on_link(operand);
-        if (is_narrowed(operand)) kernels::encode(Wire::bf16, values, bytes.data());
-        ggml_backend_tensor_set_async(backend_, home(operand), bytes.data(), 0, bytes.size());
+        const std::span<std::byte> bytes = on_link(value);
+        if (is_narrowed(value)) kernels::encode(Wire::bf16, values, bytes.data());
+        ggml_backend_tensor_set_async(backend_, home(value), bytes.data(), 0, bytes.size());
     }
 
-    void download(const Operand& operand) override {
-        const std::span<std::byte> bytes = on_link(operand);
+    void download(ValueId value) override {
+        const std::span<std::byte> bytes = on_link(value);
         if (!bytes.empty())
-            ggml_backend_tensor_get_async(backend_, home(operand), bytes.data(), 0, bytes.size());
+            ggml_backend_tensor_get_async(backend_, home(value), bytes.data(), 0, bytes.size());
         ggml_backend_synchronize(backend_);
-        if (is_narrowed(operand)) kernels::decode(Wire::bf16, bytes.data(), host(operand), false);
+        if (is_narrowed(value)) kernels::decode(Wire::bf16, bytes.data(), host(value), false);
     }
 
-    bool reduce_on_device(const Operand& operand) override {
+    bool reduce_on_device(ValueId value) override {
         const DeviceSum& sum = context().is_half ? sums_.of_halves : sums_.of_steps;
-        if (!sum || !sum(backend_, home(operand))) return false;
-        sent_on_device_ += all_reduce_sent_bytes(is_narrowed(operand) ? Wire::bf16 : Wire::f32,
-                                                 ggml_nelements(home(operand)), stage_.second, stage_.first);
+        if (!sum || !sum(backend_, home(value))) return false;
+        sent_on_device_ += all_reduce_sent_bytes(is_narrowed(value) ? Wire::bf16 : Wire::f32,
+                                                 ggml_nelements(home(value)), stage_.second, stage_.first);
         return true;
     }
 
@@ -111,49 +100,58 @@ private:
     static constexpr size_t most_cached = 16;
 
     void start(const Batch& batch) override {
-        for (const CellCopy& copy : batch.copies) memory_->copy_cells(backend_, copy);
-        const std::vector<RunShape> shape = shape_of(batch);
+        memory_->copy(backend_, batch);
+        const std::vector<RunShape> shape = shape_of(batch, graph_.state);
         const auto fits = [&](const StepGraphs& graphs) {
-            return graphs.shape() == shape && graphs.rows().gathered == rows().gathered;
+            return graphs.inputs().shape == shape && graphs.rows().gathered == rows().gathered;
         };
         if (const auto found = std::ranges::find_if(cached_, fits); found != cached_.end()) {
             cached_.splice(cached_.begin(), cached_, found);
         } else {
             // Decode shapes are small and recur, one for each step in a pipeline. Prefill shapes are large.
             cached_.remove_if([](const StepGraphs& graphs) {
-                return std::ranges::any_of(graphs.shape(),
+                return std::ranges::any_of(graphs.inputs().shape,
                                            [](const RunShape& run) { return run.tokens > 1; });
             });
             if (cached_.size() == most_cached) cached_.pop_back();
-            cached_.emplace_front(assignment_, *memory_, backend_, batch, rows(), narrows());
+            cached_.emplace_front(graph_, *memory_, backend_, batch, rows(), narrows());
         }
-        cached_.front().set_inputs(batch);
+        cached_.front().inputs().set(batch);
     }
 
-    ggml_tensor* home(const Operand& operand) const {
-        return operand.rows == Rows::received ? held_experts_->home(operand) : cached_.front().home(operand);
+    void run_held(ValueId id) {
+        const RankNode& node = graph_[id];
+        if (rows()[node.rows] == 0) return;
+        const ValueId routes = node.inputs[ops::Experts::routes];
+        if (node.rows != Rows::received) download(routes);
+        held_experts_->run(node, host(routes), home(node.inputs[ops::Experts::tokens]), home(id));
+    }
+
+    ggml_tensor* home(ValueId value) const {
+        return graph_[value].rows == Rows::received ? held_experts_->home(graph_[value])
+                                                    : cached_.front().home(value);
     }
 
     bool narrows() const { return narrowed_ != nullptr; }
-    bool is_narrowed(const Operand& operand) const {
-        return rows()[operand.rows] > 0 && home(operand)->type == GGML_TYPE_BF16;
+    bool is_narrowed(ValueId value) const {
+        return rows()[graph_[value].rows] > 0 && home(value)->type == GGML_TYPE_BF16;
     }
 
-    // The host memory that the device copies the operand to and from.
-    std::span<std::byte> on_link(const Operand& operand) {
-        if (!is_narrowed(operand)) return std::as_writable_bytes(host(operand));
+    // The host memory that the device copies the value to and from.
+    std::span<std::byte> on_link(ValueId value) {
+        if (!is_narrowed(value)) return std::as_writable_bytes(host(value));
         return {static_cast<std::byte*>(ggml_backend_buffer_get_base(narrowed_.get())),
-                ggml_nbytes(home(operand))};
+                ggml_nbytes(home(value))};
     }
 
-    ggml_backend_ptr own_backend_;  // a twin's
+    ggml_backend_ptr own_backend_;  // of a second stream
     const Assignment assignment_;
-    const RankProgram& program_;
+    const RankGraph& graph_;
     ggml_backend_t backend_;
     const GgmlSums sums_;
     const std::pair<int, int> stage_;
     std::shared_ptr<const GpuMemory> memory_;
-    const int64_t routes_offset_;
+    const HostMemory host_;
     ggml_backend_buffer_ptr pinned_;
     ggml_backend_buffer_ptr narrowed_;
     std::optional<HeldExperts> held_experts_;

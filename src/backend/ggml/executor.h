@@ -1,4 +1,4 @@
-// Runs a program on a GPU through ggml.
+// Runs a rank's graph on a GPU through ggml.
 #pragma once
 
 #include <memory>

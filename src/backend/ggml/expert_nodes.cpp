@@ -12,7 +12,7 @@ ggml_tensor* pick(ggml_context* context, ggml_tensor* values, ggml_tensor* indic
     return ggml_reshape_2d(context, ggml_get_rows(context, singles, indices), indices->ne[0], indices->ne[1]);
 }
 
-ggml_tensor* without_worst_groups(ggml_context* context, const ExpertConfig& experts, ggml_tensor* merits) {
+ggml_tensor* without_worst_groups(ggml_context* context, const Routing& experts, ggml_tensor* merits) {
     const int64_t size = experts.count / experts.groups;
     const int64_t tokens = merits->ne[1];
     ggml_tensor* rows = ggml_reshape_2d(context, merits, size, experts.groups * tokens);
@@ -28,7 +28,7 @@ ggml_tensor* without_worst_groups(ggml_context* context, const ExpertConfig& exp
 
 }  // namespace
 
-RouteNodes route_nodes(ggml_context* context, const ExpertConfig& experts, ggml_tensor* logits,
+RouteNodes route_nodes(ggml_context* context, const Routing& experts, ggml_tensor* logits,
                        ggml_tensor* bias) {
     ggml_tensor* scores = experts.sigmoid ? ggml_sigmoid(context, logits) : ggml_soft_max(context, logits);
     ggml_tensor* merits = bias != nullptr ? ggml_add(context, scores, bias) : scores;
@@ -47,18 +47,39 @@ ggml_tensor* join_routes(ggml_context* context, const RouteNodes& routes) {
     return ggml_concat(context, ggml_cast(context, routes.experts, GGML_TYPE_F32), routes.weights, 0);
 }
 
-ggml_tensor* expert_results(ggml_context* context, const RankProgram& program, const GpuMemory& memory,
-                            const Op& op, ggml_tensor* input, ggml_tensor* chosen) {
+ggml_tensor* gated_unit(ggml_context* context, Gating gating, ggml_tensor* gate, ggml_tensor* up) {
+    switch (gating.kind) {
+        case Gating::Kind::gelu: return ggml_geglu_split(context, gate, up);
+        case Gating::Kind::sigmoid: return ggml_mul(context, up, ggml_sigmoid(context, gate));
+        case Gating::Kind::clamped_silu:
+            return ggml_swiglu_oai(context, gate, up, Gating::clamped_slope, gating.limit);
+        case Gating::Kind::silu: break;
+    }
+    return ggml_swiglu_split(context, gate, up);
+}
+
+ggml_tensor* expert_results(ggml_context* context, const RankGraph& graph, const GpuMemory& memory,
+                            const RankNode& node, ggml_tensor* input, ggml_tensor* chosen) {
+    using ops::Experts;
+    const auto multiply = [&](Experts::Weights part, ggml_tensor* rows) {
+        ggml_tensor* result = ggml_mul_mat_id(context, memory.weight(node.slices[part]), rows, chosen);
+        if (ggml_tensor* scales = memory.weight(graph.slice(node, part).scales)) {
+            ggml_tensor* each = ggml_repeat_4d(context, ggml_reshape_2d(context, scales, 1, scales->ne[0]), 1,
+                                               scales->ne[0], chosen->ne[1], 1);
+            result = ggml_mul(context, result, ggml_get_rows(context, each, chosen));
+        }
+        ggml_tensor* bias = memory.weight(node.slices[Experts::gate_bias + part]);
+        return bias != nullptr ? ggml_add_id(context, result, bias, chosen) : result;
+    };
     ggml_tensor* rows = ggml_reshape_3d(context, input, input->ne[0], 1, input->ne[1]);
-    ggml_tensor* gate = ggml_mul_mat_id(context, memory.weights[op.index], rows, chosen);
-    ggml_tensor* up = ggml_mul_mat_id(context, memory.weights[op.index + 1], rows, chosen);
-    ggml_tensor* down = memory.weights[op.index + 2];
-    ggml_tensor* gated = ggml_swiglu_split(context, gate, up);
-    if (const int64_t zeros = down->ne[0] - gated->ne[0]; zeros > 0) {
-        const int64_t leading = program.leading_zeros(op);
+    ggml_tensor* gate = multiply(Experts::gate, rows);
+    ggml_tensor* gated = gated_unit(context, node.as<Experts>()->gating, gate, multiply(Experts::up, rows));
+    const Slice& down = graph.slice(node, Experts::down);
+    if (const int64_t zeros = down.inputs() - gated->ne[0]; zeros > 0) {
+        const int64_t leading = Experts::leading_zeros(graph.slice(node, Experts::gate), down);
         gated = ggml_pad_ext(context, gated, leading, zeros - leading, 0, 0, 0, 0, 0, 0);
     }
-    return ggml_mul_mat_id(context, down, gated, chosen);
+    return multiply(Experts::down, gated);
 }
 
 ggml_tensor* mix_results(ggml_context* context, ggml_tensor* results, ggml_tensor* weights) {

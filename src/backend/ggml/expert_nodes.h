@@ -12,23 +12,24 @@ struct RouteNodes {
 };
 
 // `bias` may be null.
-RouteNodes route_nodes(ggml_context* context, const ExpertConfig& experts, ggml_tensor* logits,
-                       ggml_tensor* bias);
+RouteNodes route_nodes(ggml_context* context, const Routing& experts, ggml_tensor* logits, ggml_tensor* bias);
 
-// In the form of Value::routes.
+// As an ops::Route gives them.
 ggml_tensor* join_routes(ggml_context* context, const RouteNodes& routes);
 
-// [row][choice][width]: each row of `input` through each of its `chosen` experts, for an Op::Kind::experts.
+ggml_tensor* gated_unit(ggml_context* context, Gating gating, ggml_tensor* gate, ggml_tensor* up);
+
+// [row][choice][width]: each row of `input` through each of its `chosen` experts.
 // A row must not choose one expert twice.
-ggml_tensor* expert_results(ggml_context* context, const RankProgram& program, const GpuMemory& memory,
-                            const Op& op, ggml_tensor* input, ggml_tensor* chosen);
+ggml_tensor* expert_results(ggml_context* context, const RankGraph& graph, const GpuMemory& memory,
+                            const RankNode& node, ggml_tensor* input, ggml_tensor* chosen);
 
 // [token][width], from results of [token][choice][width] and weights of [token][choice].
 ggml_tensor* mix_results(ggml_context* context, ggml_tensor* results, ggml_tensor* weights);
 
 // The most tensors that all of these together make.
 constexpr int64_t most_expert_nodes(int64_t active) {
-    return 48 + 2 * active;
+    return 64 + 2 * active;
 }
 
 }  // namespace inspan

@@ -5,40 +5,40 @@
 
 namespace inspan {
 
-HeldExperts::HeldExperts(const RankProgram& program, const GpuMemory& memory, ggml_backend_t backend,
-                         int64_t width)
-    : program_(program),
+HeldExperts::HeldExperts(const RankGraph& graph, const GpuMemory& memory, ggml_backend_t backend,
+                         int64_t active)
+    : graph_(graph),
       memory_(memory),
       backend_(backend),
-      most_visits_(program.max_visits(Rows::all)),
+      active_(active),
+      most_visits_(graph.max_rows(Rows::all) * std::min(active, graph.experts.size())),
       storage_(6),
       pinned_(allocate_pinned(backend, 4 * most_visits_ * Bytes{sizeof(int32_t)})),
-      context_(graph_context(most_expert_nodes(program.active_experts))),
+      context_(graph_context(most_expert_nodes(active))),
       allocator_(ggml_gallocr_new(ggml_backend_get_default_buffer_type(backend))) {
     ggml_context* context = storage_.context.get();
-    const int64_t tokens = program.max_rows(Rows::all);
+    const int64_t tokens = graph.max_rows(Rows::all);
     for (ggml_tensor** rows : {&received_, &results_})
-        *rows = ggml_new_tensor_2d(context, GGML_TYPE_F32, width, tokens);
+        *rows = ggml_new_tensor_2d(context, GGML_TYPE_F32, graph[RankGraph::input].width, tokens);
     for (ggml_tensor** list : {&visit_tokens_, &visit_experts_, &slot_visits_})
         *list = ggml_new_tensor_1d(context, GGML_TYPE_I32, most_visits_);
     slot_weights_ = ggml_new_tensor_1d(context, GGML_TYPE_F32, most_visits_);
     storage_.allocate(backend, "the tokens of its experts");
-    for (const Segment& segment : program.segments) {
-        for (const Op& op : segment.ops) {
-            if (op.kind != Op::Kind::experts) continue;
+    for (const RankNode& node : graph.nodes) {
+        if (node.as<ops::Experts>() != nullptr)
             check_nodes(backend,
-                        build(op, {tokens, most_visits_, most_visits_ / tokens}, received_, results_));
-        }
+                        build(node, {tokens, most_visits_, most_visits_ / tokens}, received_, results_));
     }
 }
 
-void HeldExperts::run(const Op& op, std::span<const float> routes, ggml_tensor* input, ggml_tensor* output) {
-    compute(backend_, build(op, upload_lists(routes), input, output));
+void HeldExperts::run(const RankNode& node, std::span<const float> routes, ggml_tensor* input,
+                      ggml_tensor* output) {
+    compute(backend_, build(node, upload_lists(routes), input, output));
 }
 
 HeldExperts::Sizes HeldExperts::upload_lists(std::span<const float> routes) {
-    const std::vector<Visit> visits = visits_to(program_.experts, routes, program_.active_experts);
-    Sizes sizes{std::ssize(routes) / (2 * program_.active_experts), std::ssize(visits), 0};
+    const std::vector<Visit> visits = visits_to(graph_.experts, routes, active_);
+    Sizes sizes{std::ssize(routes) / (2 * active_), std::ssize(visits), 0};
     if (visits.empty()) return sizes;
     std::vector<int64_t> filled(sizes.tokens);
     for (const Visit& visit : visits) sizes.slots = std::max(sizes.slots, ++filled[visit.token]);
@@ -67,11 +67,11 @@ HeldExperts::Sizes HeldExperts::upload_lists(std::span<const float> routes) {
     return sizes;
 }
 
-ggml_cgraph* HeldExperts::build(const Op& op, Sizes sizes, ggml_tensor* input, ggml_tensor* output) {
+ggml_cgraph* HeldExperts::build(const RankNode& node, Sizes sizes, ggml_tensor* input, ggml_tensor* output) {
     ggml_context* context = context_.get();
     ggml_reset(context);
-    ggml_cgraph* graph = ggml_new_graph_custom(context, most_expert_nodes(program_.active_experts), false);
-    const int64_t width = op.output.width;
+    ggml_cgraph* graph = ggml_new_graph_custom(context, most_expert_nodes(active_), false);
+    const int64_t width = node.width;
     const auto first = [&](ggml_tensor* list, int64_t count) {
         return ggml_view_1d(context, list, count, 0);
     };
@@ -82,7 +82,7 @@ ggml_cgraph* HeldExperts::build(const Op& op, Sizes sizes, ggml_tensor* input, g
     } else {
         // Each visit is a row with one choice.
         ggml_tensor* results = expert_results(
-            context, program_, memory_, op, ggml_get_rows(context, input, first(visit_tokens_, sizes.visits)),
+            context, graph_, memory_, node, ggml_get_rows(context, input, first(visit_tokens_, sizes.visits)),
             ggml_reshape_2d(context, first(visit_experts_, sizes.visits), 1, sizes.visits));
         ggml_tensor* slots = ggml_get_rows(context, ggml_reshape_2d(context, results, width, sizes.visits),
                                            first(slot_visits_, sizes.tokens * sizes.slots));

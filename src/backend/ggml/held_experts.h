@@ -12,15 +12,15 @@ namespace inspan {
 class HeldExperts {
 public:
     // Checks that the largest step fits, and that the device can run all of it.
-    HeldExperts(const RankProgram& program, const GpuMemory& memory, ggml_backend_t backend, int64_t width);
+    HeldExperts(const RankGraph& graph, const GpuMemory& memory, ggml_backend_t backend, int64_t active);
 
-    // Where an operand of Rows::received lives.
-    ggml_tensor* home(const Operand& operand) const {
-        return operand.value == Value::partial ? results_ : received_;
+    // Where a value of Rows::received lives.
+    ggml_tensor* home(const RankNode& node) const {
+        return node.as<ops::Experts>() != nullptr ? results_ : received_;
     }
 
-    // Does an Op::Kind::experts, for as many tokens as `routes` has. The device must have finished the last.
-    void run(const Op& op, std::span<const float> routes, ggml_tensor* input, ggml_tensor* output);
+    // For as many tokens as `routes` has. The device must have finished the last.
+    void run(const RankNode& node, std::span<const float> routes, ggml_tensor* input, ggml_tensor* output);
 
 private:
     // A token has `slots` places for its results: as many as the token with the most visits needs.
@@ -29,11 +29,12 @@ private:
     };
 
     Sizes upload_lists(std::span<const float> routes);
-    ggml_cgraph* build(const Op& op, Sizes sizes, ggml_tensor* input, ggml_tensor* output);
+    ggml_cgraph* build(const RankNode& node, Sizes sizes, ggml_tensor* input, ggml_tensor* output);
 
-    const RankProgram& program_;
+    const RankGraph& graph_;
     const GpuMemory& memory_;
     ggml_backend_t backend_;
+    const int64_t active_;
     const int64_t most_visits_;
     TensorBuffer storage_;
     ggml_tensor* received_;

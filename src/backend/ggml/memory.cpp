@@ -30,8 +30,7 @@ ggml_type usable_type(ggml_backend_t backend, const Slice& slice, bool by_expert
 }
 
 void load(const Assignment& assignment, const Slice& slice, ggml_tensor* target) {
-    const TensorSpec& tensor = assignment.model.spec().tensors[slice.tensor];
-    if (tensor.is_vector()) {
+    if (!slice.is_matrix) {
         ggml_backend_tensor_set(target, read_vector(assignment, slice).data(), 0, slice.bytes);
         return;
     }
@@ -103,51 +102,60 @@ void compute(ggml_backend_t backend, ggml_cgraph* graph) {
 }
 
 GpuMemory::GpuMemory(const Assignment& assignment, ggml_backend_t backend)
-    : storage(assignment.program.slices.size() + 2 * assignment.program.cache_layers + 1) {
-    const RankProgram& program = assignment.program;
+    : layout(assignment.graph.state),
+      storage(assignment.graph.slices.size() + 2 * layout.states.size() +
+              rotations_of(assignment.graph).size()) {
+    const RankGraph& graph = assignment.graph;
     const ModelSpec& spec = assignment.model.spec();
     ggml_context* context = storage.context.get();
     std::set<ggml_type> converted;
-    for (const Slice& slice : program.slices) {
+    for (const Slice& slice : graph.slices) {
         const TensorSpec& tensor = spec.tensors[slice.tensor];
         const ggml_type type =
-            tensor.is_vector() ? GGML_TYPE_F32 : usable_type(backend, slice, tensor.experts > 0);
+            slice.is_matrix
+                ? usable_type(backend, slice, tensor.matrices > 1 && tensor.role != Role::expansion)
+                : GGML_TYPE_F32;
         if (type != slice.type && converted.insert(slice.type).second) {
             note("{} has no kernel for {}, so those weights are held as {}, which takes more memory",
                  ggml_backend_name(backend), upper(ggml_type_name(slice.type)), upper(ggml_type_name(type)));
         }
-        weights.push_back(
-            ggml_set_name(ggml_new_tensor_3d(context, type, slice.inputs(), slice.outputs(), slice.matrices),
-                          tensor.name.c_str()));
+        weights.push_back(ggml_set_name(
+            ggml_new_tensor_3d(context, type, slice.inputs(), slice.outputs(), slice.matrices.size()),
+            tensor.name.c_str()));
     }
-    for (int64_t layer = 0; layer < program.cache_layers; ++layer) {
-        for (auto* planes : {&keys, &values}) {
-            if (planes == &values && program.cache_planes == 1) continue;
-            planes->push_back(ggml_new_tensor_2d(context, program.capacity.cache_type,
-                                                 program.kv_heads * program.head_size, program.cache_cells));
-        }
+    for (const State& state : layout.states) {
+        const ggml_type type = state.pool() == Pool::slots ? GGML_TYPE_F32 : layout.cache_type;
+        for (ggml_tensor*& plane : std::span(states.emplace_back()).first(state.planes()))
+            plane =
+                ggml_new_tensor_2d(context, type, state.heads * state.head_size, layout.units(state.pool()));
     }
-    const std::vector<float> divisors = rotation_of(spec.config).divisors;
-    rope_divisors = ggml_new_tensor_1d(context, GGML_TYPE_F32, std::ssize(divisors));
+    for (const Rotation* rotation : rotations_of(graph))
+        rope_divisors[rotation] = ggml_new_tensor_1d(context, GGML_TYPE_F32, std::ssize(rotation->divisors));
 
     storage.allocate(backend, "its weights and KV cache");
     // Attention reads cells that were never written, and relies on the mask, which cannot hide a NaN.
     ggml_backend_buffer_clear(storage.buffer.get(), 0);
-    ggml_backend_tensor_set(rope_divisors, divisors.data(), 0, ggml_nbytes(rope_divisors));
-    for (size_t i = 0; i < weights.size(); ++i) load(assignment, program.slices[i], weights[i]);
+    for (const auto [rotation, divisors] : rope_divisors)
+        ggml_backend_tensor_set(divisors, rotation->divisors.data(), 0, ggml_nbytes(divisors));
+    for (size_t i = 0; i < weights.size(); ++i) load(assignment, graph.slices[i], weights[i]);
+}
+
+void GpuMemory::copy(ggml_backend_t backend, const Batch& batch) const {
+    for (const auto& [pool, cells] : layout.copies(batch)) copy_cells(backend, pool, cells);
 }
 
 // Pages start at offsets that every backend's alignment divides, and a copy of one type needs no kernel
 // for that type.
-void GpuMemory::copy_cells(ggml_backend_t backend, const CellCopy& copy) const {
-    const size_t most_nodes = 4 * (keys.size() + values.size());
+void GpuMemory::copy_cells(ggml_backend_t backend, Pool pool, const CellCopy& copy) const {
+    const size_t most_nodes = 8 * states.size() + 1;
     const ggml_context_ptr context = graph_context(most_nodes);
     ggml_cgraph* graph = ggml_new_graph_custom(context.get(), most_nodes, false);
-    for (const auto* planes : {&keys, &values}) {
-        for (ggml_tensor* pool : *planes) {
+    for (size_t index = 0; index < states.size(); ++index) {
+        if (layout.states[index].pool() != pool) continue;
+        for (ggml_tensor* plane : std::span(states[index]).first(layout.states[index].planes())) {
             const auto cells_at = [&](int64_t first) {
-                ggml_tensor* view = ggml_view_2d(context.get(), pool, pool->ne[0], copy.cells, pool->nb[1],
-                                                 first * pool->nb[1]);
+                ggml_tensor* view = ggml_view_2d(context.get(), plane, plane->ne[0], copy.cells, plane->nb[1],
+                                                 first * plane->nb[1]);
                 ggml_backend_view_init(view);
                 return view;
             };

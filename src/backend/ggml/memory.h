@@ -1,8 +1,9 @@
-// What stays on a GPU for the life of a rank: its weights and its KV pool.
+// What stays on a GPU for the life of a rank: its weights, and its layers' states.
 #pragma once
 
 #include <ggml-cpp.h>
 
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -35,12 +36,20 @@ void compute(ggml_backend_t backend, ggml_cgraph* graph);
 struct GpuMemory {
     GpuMemory(const Assignment& assignment, ggml_backend_t backend);
 
-    void copy_cells(ggml_backend_t backend, const CellCopy& copy) const;
+    // Makes the batch's copies.
+    void copy(ggml_backend_t backend, const Batch& batch) const;
+    // Null for no_slice.
+    ggml_tensor* weight(int slice) const { return slice == no_slice ? nullptr : weights[slice]; }
 
+    const StateLayout& layout;
     TensorBuffer storage;
-    std::vector<ggml_tensor*> weights;       // one for each slice
-    std::vector<ggml_tensor*> keys, values;  // for each layer, [cell][KV head][dimension]; latent: only keys
-    ggml_tensor* rope_divisors;
+    std::vector<ggml_tensor*> weights;  // one for each slice
+    // The planes of each: [cell][KV head][dimension], or if it is recurrent, a row for each slot.
+    std::vector<std::array<ggml_tensor*, 2>> states;
+    std::map<const Rotation*, ggml_tensor*> rope_divisors;
+
+private:
+    void copy_cells(ggml_backend_t backend, Pool pool, const CellCopy& copy) const;
 };
 
 }  // namespace inspan

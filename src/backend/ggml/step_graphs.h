@@ -1,75 +1,56 @@
-// A program as ggml graphs, one for each segment, for all batches of one shape. Experts are left
-// to HeldExperts unless the rank has them all.
+// A rank's graph as ggml graphs, for all batches of one shape. Each ends at a collective, or at experts that
+// are left to HeldExperts because the rank has only some.
 #pragma once
 
-#include <map>
-#include <vector>
-
-#include "backend/ggml/expert_nodes.h"
+#include "backend/ggml/nodes.h"
+#include "graph/buffers.h"
 
 namespace inspan {
 
-// All that the graphs depend on. Lengths are rounded up to pages, so 256 decode steps share a shape.
-struct RunShape {
-    int64_t first_cell;
-    int64_t cells;
-    int64_t tokens;
-    bool wants_logits;
-
-    friend bool operator==(const RunShape&, const RunShape&) = default;
-};
-std::vector<RunShape> shape_of(const Batch& batch);
+bool is_held_apart(const RankGraph& graph, const RankNode& node);
 
 class StepGraphs {
 public:
-    // Asks the device about every node, and throws if there is one that it cannot run.
-    StepGraphs(const Assignment& assignment, const GpuMemory& memory, ggml_backend_t backend,
-               const Batch& batch, const RowCounts& rows, bool narrows);
+    // Nodes that run as one graph, and then maybe the experts after them.
+    struct Stretch {
+        Range nodes;
+        size_t segment;
+        ValueId held_experts = no_value;
+        ggml_cgraph* graph = nullptr;
+    };
 
-    const std::vector<RunShape>& shape() const { return shape_; }
+    // Asks the device about every node, and throws if there is one that it cannot run.
+    StepGraphs(const RankGraph& graph, const GpuMemory& memory, ggml_backend_t backend, const Batch& batch,
+               const RowCounts& rows, bool narrows);
+
+    const GgmlInputs& inputs() const { return inputs_; }
     const RowCounts& rows() const { return rows_; }
     bool uses_flash_attention() const { return flash_; }
 
-    // Sets the positions, cells and masks of a batch of this shape.
-    void set_inputs(const Batch& batch) const;
-    ggml_cgraph* graph(size_t segment) const { return graphs_[segment]; }
-    // Where an operand lives between segments: as floats, or as bf16 if it is a term that is narrowed.
-    ggml_tensor* home(const Operand& operand) const { return homes_.at({operand.value, operand.rows}); }
+    std::span<const Stretch> stretches(size_t segment) const {
+        return std::ranges::equal_range(stretches_, segment, {}, &Stretch::segment);
+    }
+    // Where a value lives between graphs: as floats, or as bf16 if it is a term that is narrowed.
+    ggml_tensor* home(ValueId value) const { return homes_.at(value); }
 
 private:
-    void declare_inputs(bool narrows);
-    void build(const Segment& segment);
+    void divide();
+    std::vector<Lifetime> lifetimes() const;
+    void give_homes(bool narrows);
+    void build(Stretch& stretch);
     void allocate();
-    ggml_tensor* current(const Operand& operand) const;
-    ggml_tensor* translate(const Op& op);
-    ggml_tensor* rotate(ggml_tensor* heads);
-    ggml_tensor* multiply_heads(const Op& op);
-    ggml_tensor* attend(const Op& op);
-    ggml_tensor* attend_run(ggml_tensor* queries, int64_t layer, size_t run);
-    ggml_tensor* join(std::span<ggml_tensor* const> parts);
 
-    const RankProgram& program_;
-    const ModelConfig& config_;
+    const RankGraph& rank_;
     const GpuMemory& memory_;
     ggml_backend_t backend_;
-    std::vector<RunShape> shape_;
-    RowCounts rows_;
-    float rope_magnitude_;
+    const GgmlInputs inputs_;
+    RowCounts rows_;  // but for those received, which HeldExperts has
     bool flash_ = true;
-
-    TensorBuffer inputs_;
-    ggml_tensor* positions_ = nullptr;
-    ggml_tensor* cells_ = nullptr;
-    ggml_tensor* output_rows_ = nullptr;
-    std::vector<ggml_tensor*> masks_;
-    std::map<std::pair<Value, Rows>, ggml_tensor*> homes_;
-
+    std::vector<Stretch> stretches_;
+    TensorBuffer home_storage_;
+    std::map<ValueId, ggml_tensor*> homes_;
     std::vector<ggml_context_ptr> contexts_;
-    std::vector<ggml_cgraph*> graphs_;
     ggml_gallocr_ptr allocator_;
-    ggml_context* context_ = nullptr;         // of the segment being built
-    std::map<Value, ggml_tensor*> computed_;  // likewise
-    RouteNodes routes_;                       // of the layer being built
 };
 
 }  // namespace inspan

@@ -1,0 +1,62 @@
+#include "backend/cpu/state.h"
+
+#include <cstring>
+
+#include "kernels/attention.h"
+
+namespace inspan {
+namespace {
+
+// Huge pages make attention a third faster, but even a short sequence touches one in every head.
+Pages pool_pages(const RankGraph& graph, Pool pool) {
+    const bool is_long = pool == Pool::slots || (pool == Pool::pages && graph.capacity.context > 4096);
+    return {graph.state.bytes(pool) + kernels::cache_slack_bytes,
+            is_long ? Pages::Size::huge : Pages::Size::small};
+}
+
+}  // namespace
+
+CpuState::CpuState(const Assignment& assignment)
+    : layout_(assignment.graph.state),
+      heartbeat_(assignment.heartbeat),
+      pools_{pool_pages(assignment.graph, Pool::pages), pool_pages(assignment.graph, Pool::rings),
+             pool_pages(assignment.graph, Pool::slots)} {}
+
+std::byte* CpuState::start(int state) const {
+    const Pool pool = layout_.states[state].pool();
+    return pools_[static_cast<size_t>(pool)].data() + layout_.offsets[state] * layout_.units(pool);
+}
+
+std::byte* CpuState::plane(int state, int64_t index) const {
+    const State& own = layout_.states[state];
+    return start(state) + index * layout_.units(own.pool()) * layout_.head_bytes(own);
+}
+
+float* CpuState::slot(int state, int64_t index) const {
+    const State& own = layout_.states[state];
+    return reinterpret_cast<float*>(start(state)) + index * own.heads * own.head_size;
+}
+
+std::byte* CpuState::cells(int state, int64_t head, int64_t own_plane, const Run& run) const {
+    const State& own = layout_.states[state];
+    return plane(state, head * own.planes() + own_plane) +
+           layout_.first_cell(own, run) * layout_.head_bytes(own);
+}
+
+void CpuState::copy(const Batch& batch, ThreadPool& threads) const {
+    for (const auto& [pool, cells] : layout_.copies(batch)) copy_cells(pool, cells, threads);
+}
+
+void CpuState::copy_cells(Pool pool, const CellCopy& copy, ThreadPool& threads) const {
+    threads.share(std::ssize(layout_.states), 1, [&](Range states) {
+        for (auto state = static_cast<int>(states.begin); state < states.end; ++state) {
+            const State& own = layout_.states[state];
+            const Bytes cell = layout_.head_bytes(own);
+            for (int64_t i = 0; own.pool() == pool && i < own.heads * own.planes(); ++i, ++heartbeat_.beats)
+                std::memcpy(plane(state, i) + copy.to * cell, plane(state, i) + copy.from * cell,
+                            copy.cells * cell);
+        }
+    });
+}
+
+}  // namespace inspan

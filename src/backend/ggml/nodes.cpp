@@ -1,0 +1,129 @@
+#include "backend/ggml/nodes.h"
+
+namespace inspan {
+
+size_t most_tensors(const RankNode& node, size_t runs) {
+    if (const auto* experts = node.as<ops::Experts>()) return most_expert_nodes(experts->routing.active);
+    return node.state >= 0 ? 48 * (runs + 1) : node.as<ops::Route>() != nullptr ? 32 : 16;
+}
+
+ggml_tensor* GgmlNode::translate() const {
+    using namespace ops;
+    return lower_as<Linear, HeadLinear, Norm, MeanSquares, NormBy, Add, Glu, RowGate, Scale, SoftCap, Rope,
+                    Pad, SelectRows, Route, Experts, Attention, Convolution, DeltaRule>("ggml", *node.op,
+                                                                                        *this);
+}
+
+ggml_tensor* GgmlNode::of_each_head(ggml_tensor* value, int64_t size, Range part) const {
+    return ggml_view_3d(context, value, part.size(), value->ne[0] / size, value->ne[1], size * sizeof(float),
+                        value->nb[1], part.begin * sizeof(float));
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Linear& /*op*/) const {
+    ggml_tensor* result = ggml_mul_mat(context, weight(), inputs[0]);
+    if (ggml_tensor* scale = memory.weight(rank.slice(node).scales))
+        result = ggml_mul(context, result, scale);
+    ggml_tensor* bias = weight(ops::Linear::bias);
+    return bias != nullptr ? ggml_add(context, result, bias) : result;
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::HeadLinear& /*op*/) const {
+    const int64_t used = weight()->ne[0];
+    const int64_t size = inputs[0]->ne[0] / weight()->ne[2];
+    const auto swap_axes = [&](ggml_tensor* tensor) { return ggml_permute(context, tensor, 0, 2, 1, 3); };
+    ggml_tensor* products =
+        swap_axes(ggml_mul_mat(context, weight(), swap_axes(of_each_head(inputs[0], size, {0, used}))));
+    if (size == used) return ggml_cont_2d(context, products, node.width, rows());
+    return ggml_reshape_2d(context,
+                           ggml_concat(context, products, of_each_head(inputs[0], size, {used, size}), 0),
+                           node.width, rows());
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Norm& op) const {
+    const auto normalize = [&](ggml_tensor* runs) {
+        ggml_tensor* normed = ggml_rms_norm(context, runs, op.epsilon);
+        return weight() != nullptr ? ggml_mul(context, normed, weight()) : normed;
+    };
+    if (op.size == node.width) return normalize(inputs[0]);
+    ggml_tensor* heads = ggml_reshape_3d(context, inputs[0], op.size, node.width / op.size, rows());
+    return ggml_reshape_2d(context, normalize(heads), node.width, rows());
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::MeanSquares& op) const {
+    const auto mean = [&](size_t which) {
+        return ggml_scale(context, ggml_sum_rows(context, ggml_sqr(context, inputs[which])),
+                          op.factor(which));
+    };
+    return ggml_concat(context, mean(0), mean(1), 0);
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::NormBy& op) const {
+    ggml_tensor* squares = ggml_cont_2d(
+        context, of_each_head(inputs[1], inputs[1]->ne[0], {op.column, op.column + 1}), 1, rows());
+    ggml_tensor* root = ggml_sqrt(context, ggml_scale_bias(context, squares, 1, op.epsilon));
+    return ggml_mul(context, ggml_div(context, inputs[0], root), weight());
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Add& op) const {
+    return ggml_add(context, op.scale == 1 ? inputs[1] : ggml_scale(context, inputs[1], op.scale), inputs[0]);
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Glu& op) const {
+    return gated_unit(context, op.gating, inputs[0], inputs[1]);
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::RowGate& /*op*/) const {
+    return ggml_mul(context, inputs[0], ggml_sigmoid(context, inputs[1]));
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Scale& /*op*/) const {
+    return ggml_mul(context, inputs[0], weight());
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::SoftCap& op) const {
+    return ggml_scale(context, ggml_tanh(context, ggml_scale(context, inputs[0], 1 / op.cap)), op.cap);
+}
+
+// All scaling is in the divisors, so ggml's own YaRN is switched off.
+ggml_tensor* GgmlNode::operator()(const ops::Rope& op) const {
+    const Rotation& rotation = *op.rotation;
+    const auto turn = [&](ggml_tensor* heads) {
+        return ggml_rope_ext(
+            context, heads, step.positions, memory.rope_divisors.at(&rotation),
+            static_cast<int>(rotation.size()),
+            rotation.pairs == RopePairs::halves ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL,
+            static_cast<int>(rank.capacity.context), rotation.base, 1, 0, rotation.magnitude, 32, 1);
+    };
+    ggml_tensor* heads = nullptr;
+    if (op.offset == 0) {
+        heads = turn(ggml_reshape_3d(context, inputs[0], op.head_size, node.width / op.head_size, rows()));
+    } else {
+        // Copied, because Vulkan's rotation cannot read from an arbitrary offset.
+        ggml_tensor* rest =
+            turn(ggml_cont(context, of_each_head(inputs[0], op.head_size, {op.offset, op.head_size})));
+        heads = ggml_concat(context, of_each_head(inputs[0], op.head_size, {0, op.offset}), rest, 0);
+    }
+    ggml_tensor* result = ggml_reshape_2d(context, heads, node.width, rows());
+    return op.growth.growth != 0 ? ggml_mul(context, result, step.growths.at(op.growth)) : result;
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Pad& op) const {
+    return ggml_pad_ext(context, inputs[0], op.lead, node.width - inputs[0]->ne[0] - op.lead, 0, 0, 0, 0, 0,
+                        0);
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::SelectRows& /*op*/) const {
+    return ggml_get_rows(context, inputs[0], step.output_rows);
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Route& op) const {
+    routes = route_nodes(context, op.routing, inputs[0], weight());
+    return routes.weights;
+}
+
+ggml_tensor* GgmlNode::operator()(const ops::Experts& /*op*/) const {
+    return mix_results(context, expert_results(context, rank, memory, node, inputs[0], routes.experts),
+                       routes.weights);
+}
+
+}  // namespace inspan

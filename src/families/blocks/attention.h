@@ -1,0 +1,66 @@
+// The blocks that mix tokens. Each takes the normed stream, and gives what is added to the stream.
+#pragma once
+
+#include "families/blocks/rope.h"
+#include "families/builder.h"
+
+namespace inspan {
+
+struct AttentionForm {
+    enum class Norms { none, of_each_head, across_heads };
+
+    // What the settings say of heads and RoPE. Checkpoints pair halves, so adjacent pairs are reordered on
+    // import.
+    AttentionForm(Builder& model, RopePairs pairs);
+
+    int64_t head_size;
+    int64_t kv_heads;
+    std::shared_ptr<const Rotation> rotation;
+    float scale;
+    int64_t window = 0;
+    std::string axis = axes::heads;  // layers whose KV groups differ need another
+    Norms norms = Norms::none;       // of queries and keys
+    // In checkpoints. GGUF files show them by their tensors.
+    bool biases;
+    bool output_bias;
+    bool keys_are_values = false;
+    bool norms_values = false;
+    bool gated = false;  // each head's queries are followed by a gate on its result
+    bool has_sinks = false;
+    QueryGrowth growth;
+};
+
+ValueId attention(Builder& model, ValueId input, const AttentionForm& form);
+
+// DeepSeek's, which caches one compressed vector for all heads.
+class LatentAttention {
+public:
+    explicit LatentAttention(Builder& model);
+    ValueId operator()(ValueId input) const;
+
+    // From a config.json.
+    static void read_config(Settings& settings);
+
+private:
+    Projection rotated_projection(const Names& names, Role role, const Dimension& rows,
+                                  const Dimension& columns) const;
+    std::pair<Weight, Weight> expansions() const;
+
+    Builder& model_;
+    int64_t rank_;
+    int64_t rope_size_;
+    int64_t plain_size_;  // of the part of a query or key that is not rotated
+    int64_t value_size_;
+    Dimension heads_;
+    std::shared_ptr<const Rotation> rotation_;
+    float scale_;
+};
+
+// The gated delta network of Qwen's hybrids. `tiled` is as in ops::DeltaRule.
+ValueId delta_network(Builder& model, ValueId input, bool tiled);
+
+// The order of a checkpoint's rows that puts the two values of each pair side by side, for heads that end
+// with `rotated` values.
+Source::Order adjacent_pairs(int64_t head_size, int64_t rotated);
+
+}  // namespace inspan

@@ -1,0 +1,82 @@
+// What a family declares its axes, tensors and nodes with.
+#pragma once
+
+#include "families/settings.h"
+#include "ops/ops.h"
+
+namespace inspan {
+
+// Of a tensor, after the prefix of its layer if it is in one.
+struct Names {
+    std::string gguf;
+    std::string checkpoint;
+    std::string suffix = ".weight";  // of both
+};
+
+// The weights of an ops::Linear.
+using Projection = std::vector<std::optional<Weight>>;
+
+// The place in a stored tensor of each index along `stored`.
+Source::Order order_of(const Dimension& stored);
+
+class Builder {
+public:
+    Builder(Settings& own_settings, ModelSpec& spec);
+
+    Settings& settings;
+    const int64_t layers;
+    const Dimension width;
+    const float epsilon;
+    int64_t layer = -1;  // that is being built
+
+    // A family sets these before it declares anything.
+    bool norms_add_one = false;  // in checkpoints, whose norms multiply by 1 + their weights
+    float embedding_scale = 1;
+    float logit_scale = 1;
+    float logit_cap = 0;
+
+    // The whole model: the embedding, what `build_layer` makes of the stream in each layer, and the output
+    // head.
+    void decoder(const std::function<ValueId(ValueId stream)>& build_layer);
+
+    // Adds the axis, unless there is one of that name. Both have a unit of 1.
+    Dimension axis(const Axis& axis);
+    Dimension kv_axis(const Dimension& heads);
+
+    // Whether the layer has a tensor: in a GGUF file by its name, and in a checkpoint as `expected`.
+    bool has(const std::string& name, bool expected) const;
+    Weight matrix(const Names& names, Role role, const Dimension& rows, const Dimension& columns,
+                  const Dimension& matrices = whole(1));
+    Weight vector(const Names& names, Role role, const Dimension& columns);
+    Projection projection(const Names& names, Role role, const Dimension& rows, const Dimension& columns,
+                          bool biased = false);
+    // Gives each of the weight's matrices a factor, which a checkpoint keeps under that name.
+    void scale_each(const Weight& weight, const std::string& checkpoint_name);
+
+    // A tensor's first source has its name and shape, and can be changed.
+    std::vector<Source>& sources(const Weight& weight) { return spec_.tensors[weight.tensor].sources; }
+    std::string in_checkpoint(const std::string& name) const;
+
+    template <class Kind>
+    ValueId node(Kind op, std::vector<ValueId> inputs, std::vector<std::optional<Weight>> weights = {}) {
+        return add_node(std::make_shared<Kind>(std::move(op)), std::move(inputs), std::move(weights));
+    }
+    ValueId linear(ValueId input, Projection weights);
+    // Of each run of as many values as the weight has.
+    ValueId norm(ValueId input, const Weight& weight);
+    // Likewise for whole rows, with a new weight.
+    ValueId norm(ValueId input, const Names& names) { return norm(input, vector(names, Role::norm, width)); }
+    ValueId add(ValueId first, ValueId second, float scale = 1) {
+        return node(ops::Add(scale), {first, second});
+    }
+
+private:
+    ValueId add_node(std::shared_ptr<const Op> op, std::vector<ValueId> inputs,
+                     std::vector<std::optional<Weight>> weights);
+    std::string in_gguf(const std::string& name) const;
+    void output_head(ValueId stream, const Dimension& vocabulary);
+
+    ModelSpec& spec_;
+};
+
+}  // namespace inspan

@@ -1,0 +1,18 @@
+// From a model's settings to its graph, by way of its family. All tensors are F32 at first.
+#pragma once
+
+#include "families/settings.h"
+#include "graph/model_spec.h"
+
+namespace inspan {
+
+// From a config.json, which may be that of a multimodal model. Both throw for an architecture or a setting
+// that is not supported, and for sizes that are inconsistent or absurd.
+ModelSpec describe(const Fields& config, std::string name);
+// From the settings of a GGUF file.
+ModelSpec describe(std::string_view architecture, Settings& settings, std::string name);
+
+// The part of a config.json that is about the text model.
+Fields text_config(const Fields& config);
+
+}  // namespace inspan

@@ -1,0 +1,67 @@
+// A model as a graph of operations on tensors with named axes. It is built from metadata alone and knows no
+// ranks.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "graph/op.h"
+#include "graph/routing.h"
+
+namespace inspan {
+
+// A value is a matrix of floats with a row for each token. Each is assigned once, by the node of that index.
+using ValueId = int;
+constexpr ValueId no_value = -1;
+
+struct Node {
+    std::shared_ptr<const Op> op;
+    std::vector<ValueId> inputs;
+    std::vector<std::optional<Weight>> weights;
+    Dimension shape;
+    int64_t layer;  // the output head belongs to the last
+};
+
+struct ModelSpec {
+    std::string name;
+    std::string architecture;          // as GGUF calls it
+    Json settings;                     // those that the family read, by their keys in GGUF
+    std::vector<float> rope_divisors;  // which GGUF keeps in a tensor
+
+    int64_t layers = 0;
+    int64_t width = 0;
+    int64_t vocabulary = 0;
+    int64_t context = 0;  // the longest sequence that the model handles
+    Routing experts;      // of all layers that have any
+    StateNeeds state;
+
+    std::vector<Axis> axes;
+    std::vector<TensorSpec> tensors;
+    // In the order of their execution. The first is the embedded tokens, and the last the logits.
+    std::vector<Node> nodes;
+    // The residual stream before each layer: all that passes from a pipeline's stage to the next.
+    std::vector<ValueId> layer_inputs;
+    TensorId embedding = 0;
+    float embedding_scale = 1;
+    TensorId head = 0;  // the embedding, if the two are tied
+
+    std::string format;               // the name of the quantisation, if it was chosen by name
+    bool eight_bit_products = false;  // FP8 or W8A8: devices that can, multiply in 8 bits
+
+    bool is_tied() const { return head == embedding; }
+    // Null, or 0, if the model has no such axis.
+    const Axis* axis(std::string_view axis_name) const;
+    int64_t axis_size(std::string_view axis_name) const;
+    // Those that the model's nodes declare, unsharded.
+    std::vector<State> states() const;
+    Bytes bytes() const;
+    int64_t parameters() const;
+
+    bool can_scale(TensorId tensor) const;
+    // Gives each matrix of a tensor a factor, in a tensor of its own, unless it has one. Returns that.
+    TensorId add_scales(TensorId tensor);
+};
+
+}  // namespace inspan

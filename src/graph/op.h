@@ -1,0 +1,70 @@
+// What every operation says of itself. It holds its own parameters, and knows neither the model nor the
+// ranks.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <typeinfo>
+
+#include "graph/tensor.h"
+#include "state/state.h"
+
+namespace inspan {
+
+// A node's operands in the whole model. A weight that is left out is null.
+struct Shapes {
+    std::vector<Dimension> inputs;
+    std::vector<const Weight*> weights;
+};
+
+// Likewise on one rank: the widths of a row, and the slices.
+struct Sizes {
+    std::vector<int64_t> inputs;
+    std::vector<const Slice*> slices;
+    int64_t output;
+};
+
+// A value is replicated, split along the axes of its shape, or partial: each rank has a term of it. This says
+// which are partial, and sharding puts a sum wherever an input may not be.
+enum class ShardingRule {
+    local,             // needs whole inputs, and gives a whole output
+    contracts,         // likewise, but sums over its inputs' columns, so a split one gives a partial output
+    scales_first,      // is linear in its first input, which may stay partial
+    adds,              // partial plus partial stays partial
+    sums_statistics,   // contracts, to a few numbers whose sum is never rounded
+    sums_over_experts  // contracts, or else has its rows sent to the ranks that hold their experts
+};
+
+// For each row, apart from products by the node's matrices.
+struct OpWork {
+    double values = 0;  // floats written
+    // For each position that the row sees: on the cache as it is, and with a latent one expanded first.
+    double attention_multiplications = 0;
+    double expanded_attention_multiplications = 0;
+    double recurrent_multiplications = 0;
+    double expert_values = 0;  // for each of the stage's rows
+};
+
+class Op {
+public:
+    virtual ~Op() = default;
+
+    virtual std::string_view name() const = 0;
+    virtual Dimension shape(const Shapes& shapes) const { return shapes.inputs[0]; }
+    virtual ShardingRule sharding() const { return ShardingRule::local; }
+    // An operation with state is the only kind whose rows depend on each other.
+    virtual std::optional<State> state(std::span<const int64_t> /*input_widths*/) const { return {}; }
+    virtual OpWork work(const Sizes& sizes) const { return {static_cast<double>(sizes.output)}; }
+    // Whether the output may overwrite the first input.
+    virtual bool works_in_place() const { return false; }
+    // Whether it needs the other ranks, and so ends a segment.
+    virtual bool is_collective() const { return false; }
+
+    template <class Kind>
+    const Kind* as() const {
+        return typeid(*this) == typeid(Kind) ? static_cast<const Kind*>(this) : nullptr;
+    }
+};
+
+}  // namespace inspan

@@ -1,0 +1,205 @@
+#include "sharding/shard.h"
+
+#include <map>
+
+#include "ops/ops.h"
+#include "sharding/slicing.h"
+
+namespace inspan {
+namespace {
+
+class Sharder {
+public:
+    Sharder(const ModelSpec& spec, const Plan& plan, int rank)
+        : spec_(spec),
+          plan_(plan),
+          layers_(plan.stage_of(rank).layers),
+          slicing_(spec, plan, rank),
+          values_(spec.nodes.size()) {
+        const Shard& own = plan.shard_of(rank);
+        graph_.layers = layers_.size();
+        graph_.gives_logits = layers_.end == spec.layers;
+        graph_.vocabulary = own[axes::vocabulary];
+        graph_.experts = own[axes::experts];
+        graph_.capacity = plan.capacity;
+        graph_.capacity.sequences = round_up(plan.capacity.sequences, plan.arenas());
+        graph_.activation_sets = plan.overlap_from > 0 ? 2 : 1;
+        graph_.state.cache_type = plan.capacity.cache_type;
+        graph_.state.cells = plan.arena_cells();
+        graph_.state.slots = plan.arena_slots();
+        graph_.state.ring_cells = plan.capacity.ring_cells(spec.state.window);
+        graph_.segments.emplace_back();
+    }
+
+    RankGraph run() && {
+        const ValueId first = spec_.layer_inputs[layers_.begin];
+        const auto last = graph_.gives_logits ? static_cast<ValueId>(spec_.nodes.size()) - 1
+                                              : spec_.layer_inputs[layers_.end];
+        const ValueId last_state = graph_.gives_logits ? last_with_state() : last;
+        values_[first].id = emit<ops::Input>({}, spec_.width, Rows::all);
+        const std::map<ValueId, ValueId> dispatches = dispatch_points(first, last);
+        for (ValueId id = first + 1; id <= last; ++id) {
+            take(id, id > last_state);
+            if (const auto found = dispatches.find(id); found != dispatches.end())
+                dispatch(spec_.nodes[found->second], found->second > last_state);
+        }
+        complete(values_[last]);
+        return std::move(graph_);
+    }
+
+private:
+    // What has become of one of the model's values.
+    struct Sharded {
+        ValueId id = no_value;
+        bool partial = false;
+        bool exact = false;
+    };
+
+    ValueId last_with_state() const {
+        auto id = static_cast<ValueId>(spec_.nodes.size()) - 1;
+        for (; spec_.nodes[id].layer >= layers_.begin; --id) {
+            const Node& node = spec_.nodes[id];
+            if (node.op->state(std::vector<int64_t>(node.inputs.size()))) break;
+        }
+        return id;
+    }
+
+    bool sends_to_experts(const Node& node) const {
+        return plan_.arenas() > 1 && node.op->sharding() == ShardingRule::sums_over_experts;
+    }
+
+    // Tokens leave for their experts as soon as they can, and travel while the shared experts work.
+    std::map<ValueId, ValueId> dispatch_points(ValueId first, ValueId last) const {
+        std::map<ValueId, ValueId> points;
+        for (ValueId id = first + 1; id <= last; ++id) {
+            if (sends_to_experts(spec_.nodes[id])) points[std::ranges::max(spec_.nodes[id].inputs)] = id;
+        }
+        return points;
+    }
+
+    void dispatch(const Node& experts, bool only_outputs) {
+        std::vector<ValueId> inputs = inputs_of(experts, only_outputs);
+        const Rows rows = graph_[inputs[0]].rows;
+        dispatched_ = emit<ops::Dispatch>(std::move(inputs), 0, rows);
+    }
+
+    void take(ValueId id, bool only_outputs) {
+        const Node& node = spec_.nodes[id];
+        RankNode own{node.op, inputs_of(node, only_outputs), slicing_.size(node.shape)};
+        const bool partial = values_[node.inputs[0]].partial || contracts_a_split(node);
+        for (const std::optional<Weight>& weight : node.weights) own.slices.push_back(hold(weight));
+        if (sends_to_experts(node)) {
+            values_[id].id = visit_experts(std::move(own));
+            return;
+        }
+        if (node.op->as<ops::Linear>() != nullptr) prepare_product(node, own);
+        if (const auto* squares = node.op->as<ops::MeanSquares>()) own.op = counting_copies(*squares, node);
+        own.rows = graph_[own.inputs[0]].rows;
+        if (const auto state = node.op->state(graph_.sizes(own).inputs)) own.state = graph_.state.add(*state);
+        values_[id] = {emit(std::move(own)), partial, node.op->sharding() == ShardingRule::sums_statistics};
+    }
+
+    std::vector<ValueId> inputs_of(const Node& node, bool only_outputs) {
+        const ShardingRule rule = node.op->sharding();
+        const bool adds_terms =
+            rule == ShardingRule::adds &&
+            std::ranges::all_of(node.inputs, [&](ValueId input) { return values_[input].partial; });
+        for (size_t i = 0; i < node.inputs.size(); ++i) {
+            Sharded& input = values_[node.inputs[i]];
+            if (input.id == no_value)
+                throw failure("internal error: {} reads a value of an earlier stage", node.op->name());
+            if (!adds_terms && (rule != ShardingRule::scales_first || i > 0)) complete(input);
+        }
+        std::vector<ValueId> inputs;
+        for (const ValueId input : node.inputs) {
+            ValueId& id = values_[input].id;
+            if (only_outputs && graph_[id].rows == Rows::all)
+                id = emit<ops::SelectRows>({id}, graph_[id].width, Rows::outputs);
+            inputs.push_back(id);
+        }
+        return inputs;
+    }
+
+    void complete(Sharded& value) {
+        if (!value.partial) return;
+        value = {
+            emit<ops::AllReduce>({value.id}, graph_[value.id].width, graph_[value.id].rows, value.exact)};
+    }
+
+    bool contracts_a_split(const Node& node) const {
+        switch (node.op->sharding()) {
+            case ShardingRule::contracts:
+            case ShardingRule::sums_statistics: return slicing_.is_split(spec_.nodes[node.inputs[0]].shape);
+            case ShardingRule::sums_over_experts: return slicing_.is_split(node.weights[0]->matrices);
+            default: return false;
+        }
+    }
+
+    void prepare_product(const Node& node, RankNode& own) {
+        ValueId& input = own.inputs[0];
+        const Slice& matrix = graph_.slice(own);
+        // The blocks at the edges also cover a neighbour's inputs, which must count as zero here.
+        if (matrix.inputs() != graph_[input].width) {
+            const int64_t lead = slicing_.ranges(node.weights[0]->columns)[0].begin - matrix.columns[0].begin;
+            input = emit<ops::Pad>({input}, matrix.inputs(), graph_[input].rows, lead);
+        }
+        // Ranks with sequences of their own still divide the vocabulary.
+        if (plan_.arenas() > 1 && own.width < node.shape.size())
+            input = emit<ops::Gather>({input}, graph_[input].width, Rows::gathered);
+    }
+
+    // Ranks that share a KV head would each count it.
+    std::shared_ptr<const Op> counting_copies(ops::MeanSquares squares, const Node& node) const {
+        for (size_t i = 0; i < node.inputs.size(); ++i)
+            squares.copies[i] = slicing_.copies(spec_.nodes[node.inputs[i]].shape);
+        return std::make_shared<ops::MeanSquares>(squares);
+    }
+
+    ValueId visit_experts(RankNode experts) {
+        const ValueId own_routes = experts.inputs[ops::Experts::routes];
+        const int64_t width = experts.width;
+        const ValueId routes = emit<ops::Input>({}, graph_[own_routes].width, Rows::received);
+        experts.inputs = {emit<ops::Collect>({dispatched_, routes}, width, Rows::received), routes};
+        experts.rows = Rows::received;
+        const ValueId results = emit(std::move(experts));
+        return emit<ops::Combine>({results, own_routes}, width, graph_[own_routes].rows);
+    }
+
+    int hold(const std::optional<Weight>& weight) {
+        std::optional<Slice> slice = weight ? slicing_.slice(*weight) : std::nullopt;
+        if (!slice) return no_slice;
+        if (const std::optional<TensorId> scales = spec_.tensors[slice->tensor].scales)
+            slice->scales = hold(Weight{*scales, whole(1), whole(1), weight->matrices});
+        graph_.slices.push_back(std::move(*slice));
+        return static_cast<int>(graph_.slices.size()) - 1;
+    }
+
+    template <class Kind>
+    ValueId emit(std::vector<ValueId> inputs, int64_t width, Rows rows, auto... parameters) {
+        return emit({std::make_shared<Kind>(parameters...), std::move(inputs), width, rows});
+    }
+
+    ValueId emit(RankNode node) {
+        const bool ends_segment = node.op->is_collective();
+        graph_.nodes.push_back(std::move(node));
+        graph_.segments.back().end = graph_.size();
+        if (ends_segment) graph_.segments.push_back({graph_.size(), graph_.size()});
+        return graph_.result();
+    }
+
+    const ModelSpec& spec_;
+    const Plan& plan_;
+    const Range layers_;
+    const Slicing slicing_;
+    std::vector<Sharded> values_;
+    ValueId dispatched_ = no_value;
+    RankGraph graph_;
+};
+
+}  // namespace
+
+RankGraph shard(const ModelSpec& spec, const Plan& plan, int rank) {
+    return Sharder(spec, plan, rank).run();
+}
+
+}  // namespace inspan
