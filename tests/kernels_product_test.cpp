@@ -101,17 +101,17 @@ TEST_P(ProductKernels, MultiplyManyLongRowsInSeveralPasses) {
     EXPECT_LT(product_error(GGML_TYPE_Q4_K, noise(40 * 8192), noise(100 * 8192), 8192), 1e-6);
 }
 
-// Every weight and every input at its extreme is where 16-bit sums would saturate.
+// Every weight and every input at its extreme is where 16-bit sums would saturate. The last token loads only
+// one of a lane's two sums.
 TEST_P(ProductKernels, MultiplyExtremesWithoutOverflow) {
-    for (const auto& [type, limit] : product_limits) {
-        for (const float sign : {1.0F, -1.0F}) {
-            std::vector<float> weights(2 * 256);
-            for (size_t i = 0; i < weights.size(); ++i)
-                weights[i] = (i % 16 == 0 ? -1.0F : 0.99F) * (i < 256 ? 1.0F : -1.0F);
-            EXPECT_LT(product_error(type, weights, std::vector<float>(256, sign), 256), limit)
-                << ggml_type_name(type);
-        }
-    }
+    std::vector<float> weights(2 * 256);
+    for (size_t i = 0; i < weights.size(); ++i)
+        weights[i] = (i % 16 == 0 ? -1.0F : 0.99F) * (i < 256 ? 1.0F : -1.0F);
+    std::vector<float> input(256, 1);
+    input.resize(2 * 256, -1);
+    for (int i = 0; i < 256; ++i) input.push_back(i % 4 < 2 ? 1 : 0);
+    for (const auto& [type, limit] : product_limits)
+        EXPECT_LT(product_error(type, weights, input, 256), limit) << ggml_type_name(type);
 }
 
 ON_EACH_INSTRUCTION_SET(ProductKernels);

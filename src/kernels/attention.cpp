@@ -246,7 +246,7 @@ struct Block {
             // Other cells can hold anything, and even a weight of 0 would not undo a NaN.
             const Range visible =
                 in_chunk({softmax[r].positions.begin, softmax[r + band - 1].positions.end}, first);
-            if (visible.size() == 0) continue;
+            if (visible.empty()) continue;
             HWY_ALIGN float scores[band * chunk];
             float keep[band];
             multiply_band(queries + r * stride, stride, keys, {0, head_size}, visible, nullptr, scores);
