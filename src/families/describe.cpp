@@ -7,7 +7,7 @@ namespace inspan {
 
 #define INSPAN_FAMILY_FILES(each)                                                                   \
     each(llama) each(qwen) each(deepseek) each(qwen_hybrid) each(gpt_oss) each(gemma3) each(gemma4) \
-        each(glm) each(minimax) each(ministral)
+        each(glm) each(minimax) each(ministral) each(granite)
 
 #define INSPAN_DECLARE(file) std::vector<Family> file##_families();
 INSPAN_FAMILY_FILES(INSPAN_DECLARE)
