@@ -196,6 +196,24 @@ TEST_F(RunCommand, ChatsOnATerminalAndSurvivesCtrlC) {
     EXPECT_THAT(outcome.err, HasSubstr("decode"));
 }
 
+// The template opens <think>, which a random model never closes.
+TEST_F(RunCommand, GivesTheTemplateAnEarlierAnswersReasoningApart) {
+    std::filesystem::copy(REFERENCE_FOLDER "/llama", folder / "thinker");
+    write_text(
+        folder / "thinker/chat_template.jinja",
+        "{% for m in messages if m.role == 'assistant' %}"
+        "{{ raise_exception('content=' ~ m.content ~ ', thought=' ~ (m.reasoning_content is string)) }}"
+        "{% endfor %}<think>");
+    const Descriptor terminal(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
+    ASSERT_EQ(unlockpt(terminal.get()), 0);
+    Process process(
+        inspan_command(args({"run", folder / "thinker"}, "-n 8 --temp 0 --ignore-eos --devices cpu")),
+        {{"INSPAN_CACHE", folder / "cache"}}, ptsname(terminal.get()));
+    const std::string keys = "one\ntwo\n\x04";
+    ASSERT_EQ(write(terminal.get(), keys.data(), keys.size()), std::ssize(keys));
+    EXPECT_THAT(process.wait().err, HasSubstr("content=, thought=True"));
+}
+
 TEST(Bench, ReportsBothRatesForASyntheticModel) {
     const Outcome outcome = inspan(args({},
                                         "bench synthetic:Tiny:q8_0 --prompt-tokens 40 --output-tokens 8 "
