@@ -44,6 +44,7 @@ void expect_as_recorded(const Tokenizer& tokenizer, const Json& expected) {
     if (!expected.contains("stops")) return;
     const auto spellings = [&](const std::vector<Token>& tokens) {
         std::vector<std::string> all;
+        all.reserve(tokens.size());
         for (const Token token : tokens) all.push_back(tokenizer.spelling(token));
         return all;
     };

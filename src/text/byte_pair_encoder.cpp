@@ -90,7 +90,7 @@ void BytePairEncoder::encode(std::string_view text, std::vector<Token>& tokens) 
         absl::string_view special;
         const bool has_special =
             special_ && special_->Match(text, 0, text.size(), RE2::UNANCHORED, &special, 1);
-        std::string_view plain = has_special ? std::string_view(text.data(), special.data()) : text;
+        std::string_view plain = has_special ? text.substr(0, special.data() - text.data()) : text;
         text.remove_prefix(plain.size() + special.size());
         while (!plain.empty()) {
             const size_t size = word_size(plain);
