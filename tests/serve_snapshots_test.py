@@ -1,0 +1,49 @@
+"""Models with windows or recurrent layers resume chats and take back draft tokens, to the same answers."""
+
+import pytest
+from serving import REFERENCE, Server
+
+FAMILIES = REFERENCE / "families"
+SYSTEM = {"role": "system", "content": "Answer in the manner of a sailor. " * 3}
+QUESTION = {"role": "user", "content": "Which way does the wind blow on the far side of the cape?"}
+# The history has another answer than the model gave, as when a template drops the reasoning.
+NEXT_TURN = [SYSTEM, QUESTION, {"role": "assistant", "content": "West."}, {"role": "user", "content": "Why?"}]
+OTHER_CHAT = [SYSTEM, {"role": "user", "content": "Ahoy"}]
+OPTIONS = "--devices cpu:2 --pp 2 --concurrency 1 --context 1024 --batch-tokens 32"
+
+
+def ask(server, messages, tokens):
+    return server.chat(messages, max_tokens=tokens, seed=1, logprobs=True, extra_body={"ignore_eos": True})
+
+
+def logprobs(answer):
+    return [token.logprob for token in answer.choices[0].logprobs.content]
+
+
+def cached(answer):
+    return answer.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize("model", ["gemma3", "qwen3_5"])
+def test_later_chats_resume_at_the_snapshots_of_an_earlier_one(model):
+    def later_chats(snapshots):
+        with Server(FAMILIES / model, f"{OPTIONS} --snapshots {snapshots}") as server:
+            # The answers are longer than a ring.
+            return [ask(server, chat, 300) for chat in ([SYSTEM, QUESTION], NEXT_TURN, OTHER_CHAT)]
+
+    (first, turn, other), computed = later_chats(2), later_chats(0)
+    assert first.usage.prompt_tokens - 20 < cached(turn) < first.usage.prompt_tokens
+    assert other.usage.prompt_tokens - 40 < cached(other) < cached(turn)
+    for answer, expected in zip((first, turn, other), computed, strict=True):
+        assert cached(expected) == 0
+        assert logprobs(answer)[:10] == pytest.approx(logprobs(expected)[:10], abs=0.01)
+
+
+# Both draw with the same noise, so at this temperature two random models often agree.
+@pytest.mark.parametrize(("model", "draft"), [("gemma3", "gemma4"), ("qwen3_5", "qwen3_next")])
+def test_a_model_and_its_draft_take_back_wrong_tokens(cli, model, draft):
+    sampling = "--seed 3 --temp 2 --top-k 0 --top-p 1 --min-p 0 --ignore-eos"
+    run = f"run {FAMILIES / model} -p abcabcabc -n 300 {sampling} --devices cpu --batch-tokens 32"
+    drafted = cli.json(f"{run} --draft-device cpu --draft", FAMILIES / draft)
+    assert drafted["output_ids"] == cli.json(run)["output_ids"]
+    assert 50 < drafted["guessed_tokens"] < 220
