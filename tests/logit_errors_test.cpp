@@ -92,7 +92,7 @@ TEST(RoutingMargin, IsSmallWheneverNoiseChangesTheChoiceAndSeldomOtherwise) {
         if (type == "deepseek_v2") std::tie(experts.groups, experts.active_groups) = std::pair(4, 2);
         std::vector<float> logits(experts.count);
         std::vector<float> bias(experts.count);
-        if (experts.router_bias) std::ranges::generate(bias, [&] { return 0.1F * normal(random); });
+        if (type == "deepseek_v3") std::ranges::generate(bias, [&] { return 0.1F * normal(random); });
         int changes = 0;
         int ties = 0;
         for (int token = 0; token < tokens; ++token) {
