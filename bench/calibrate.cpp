@@ -154,7 +154,7 @@ std::vector<Sample> read_samples(const Path& path) {
         const bool right = (scenario.layout.shortfall() > 0) == (scenario.metric == "oom" && measured == 1);
         ++verdicts[right ? 1 : 0];
         if (!right) note("wrong memory verdict: {}", fmt::join(row, ","));
-        const std::string key = scenario.engine + scenario.spec->config.name + scenario.spec->format +
+        const std::string key = scenario.engine + scenario.spec->name + scenario.spec->format +
                                 scenario.topology->devices[0].model + describe_split(scenario.layout.plan);
         if (scenario.metric != "oom")
             samples.push_back({std::move(scenario), measured,

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "families/describe.h"
 #include "formats/checkpoint.h"
 #include "formats/model_file.h"
 #include "support/models.h"
@@ -80,62 +81,98 @@ TEST(CheckpointFiles, OtherFormatsAreRefusedByName) {
         EXPECT_THAT(error_reading(quantized / name, Json::parse(changes)), HasSubstr(words));
 }
 
-// A Llama of one layer, with random codes in the form that compressed-tensors packs them.
-void write_packed_llama(const Path& folder) {
-    Json header;
-    std::string data;
-    std::mt19937 random(1);
-    const auto add = [&](const std::string& name, const std::string& dtype,
-                         const std::vector<int64_t>& shape) {
-        const size_t start = data.size();
-        for (int64_t i = 0; i < shape[0] * (shape.size() > 1 ? shape[1] : 1); ++i) {
-            // In F32, these are numbers from 1/16 to 1/8 that F16 can hold.
-            const auto word =
-                static_cast<uint32_t>(dtype == "I32" ? random() : 0x3D800000 | (random() & 0x7FE000));
-            data.append(reinterpret_cast<const char*>(&word), sizeof word);
+// Random codes for the layers' matrices, as compressed-tensors packs integers or as ModelOpt packs NVFP4.
+class PackedCheckpoint {
+public:
+    PackedCheckpoint(const Path& folder, Json config, const std::string& format)
+        : is_integer_(format == "packed") {
+        for (const TensorSpec& tensor : describe(Fields(config, "a test"), "").tensors) {
+            const bool is_packed = tensor.is_matrix() && tensor.layer >= 0 && tensor.role != Role::router;
+            for (int64_t matrix = 0; matrix < tensor.matrices; ++matrix) {
+                const std::string name = fmt::format(fmt::runtime(tensor.sources[0].name), matrix);
+                is_packed ? add_packed(name, tensor.sources[0].shape)
+                          : add(name, "F32", tensor.sources[0].shape);
+            }
         }
-        header[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {start, data.size()}}};
-    };
-    add("model.embed_tokens.weight", "F32", {32, 64});
-    for (const std::string norm : {"norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"})
-        add("model." + norm + ".weight", "F32", {64});
-    for (const std::string matrix :
-         {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
-        add("model.layers.0." + matrix + "_proj.weight_packed", "I32", {64, 8});
-        add("model.layers.0." + matrix + "_proj.weight_scale", "F32", {64, 2});
+        const std::string text = header_.dump();
+        const uint64_t size = text.size();
+        write_text(folder / safetensors_single_name,
+                   std::string(reinterpret_cast<const char*>(&size), sizeof size) + text + data_);
+        config["quantization_config"] = read_json(quantized / format / "config.json")["quantization_config"];
+        write_text(folder / "config.json", config.dump());
     }
-    const std::string text = header.dump();
-    const uint64_t size = text.size();
-    write_text(folder / safetensors_single_name,
-               std::string(reinterpret_cast<const char*>(&size), sizeof size) + text + data);
-    Json config = Json::parse(R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 64,
-        "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32, "max_position_embeddings": 64,
-        "rms_norm_eps": 1e-5, "tie_word_embeddings": true})");
-    config["quantization_config"] = read_json(quantized / "packed/config.json")["quantization_config"];
-    write_text(folder / "config.json", config.dump());
+
+private:
+    void add_packed(const std::string& name, const std::vector<int64_t>& shape) {
+        add(name + (is_integer_ ? "_packed" : ""), is_integer_ ? "I32" : "U8",
+            {shape[0], shape[1] / (is_integer_ ? 8 : 2)});
+        add(name + "_scale", is_integer_ ? "F32" : "F8_E4M3", {shape[0], shape[1] / (is_integer_ ? 32 : 16)});
+        if (!is_integer_) add(name + "_scale_2", "F32", {});
+    }
+
+    void add(const std::string& name, const std::string& dtype, const std::vector<int64_t>& shape) {
+        if (header_.contains(name)) return;
+        const size_t start = data_.size();
+        for (int64_t left = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+             left > 0; --left) {
+            // In F32, these are numbers from 1/16 to 1/8 that F16 can hold, and in F8 positive ones.
+            const auto word = static_cast<uint32_t>(dtype == "F32"       ? 0x3D800000 | (random_() & 0x7FE000)
+                                                    : dtype == "F8_E4M3" ? random_() % 0x40
+                                                                         : random_());
+            data_.append(reinterpret_cast<const char*>(&word), dtype.ends_with("32") ? 4 : 1);
+        }
+        header_[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {start, data_.size()}}};
+    }
+
+    const bool is_integer_;
+    std::mt19937 random_{1};
+    Json header_;
+    std::string data_;
+};
+
+// One row, times the factor of its matrix.
+std::vector<float> scaled_row(const ModelFile& model, const std::string& name, int64_t row) {
+    const std::vector<TensorSpec>& tensors = model.spec().tensors;
+    const auto tensor = std::ranges::find(tensors, name, &TensorSpec::name);
+    std::vector<float> values(tensor->columns);
+    model.read_floats(static_cast<TensorId>(tensor - tensors.begin()), row, values);
+    std::vector<float> scales(tensor->matrices, 1);
+    if (tensor->scales) model.read_floats(*tensor->scales, 0, scales);
+    for (float& value : values) value *= scales[row / tensor->rows];
+    return values;
 }
 
-// Llama's queries and keys also change the order of their rows.
+// Llama's queries and keys change the order of their rows, and Qwen3.5's value heads that of columns too.
+// Gemma's experts have factors of their own.
 TEST(CheckpointFiles, AnImportKeepsEveryCode) {
-    const Folder folder;
-    write_packed_llama(folder.path());
-    const ModelFile kept(import_checkpoint(folder.path(), "packed", std::nullopt));
-    const ModelFile wide(import_checkpoint(folder.path(), "packed", quant_named("F32")));
-    int packed = 0;
-    for (TensorId id = 0; id < std::ssize(kept.spec().tensors); ++id) {
-        const TensorSpec& tensor = kept.spec().tensors[id];
-        packed += tensor.type == GGML_TYPE_Q4_0 ? 1 : 0;
-        std::vector<float> values(tensor.columns);
-        std::vector<float> expected(tensor.columns);
-        for (int64_t row = 0; row < tensor.rows; ++row) {
-            kept.read_floats(id, row, values);
-            wide.read_floats(id, row, expected);
-            ASSERT_EQ(values, expected) << tensor.name << ", row " << row;
+    const Json shape =
+        R"({"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2,
+        "num_key_value_heads": 2, "vocab_size": 32, "head_dim": 32, "global_head_dim": 32, "tie_word_embeddings": true,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 64,
+        "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
+        "enable_moe_block": true, "hidden_size_per_layer_input": 0})"_json;
+    for (const auto& [family, matrices] : {std::pair{"llama", 7}, {"qwen3_5_moe", 11}, {"gemma4", 10}}) {
+        for (const auto& [format, type] :
+             {std::pair{"packed", GGML_TYPE_Q4_0}, {"nvfp4_modelopt", GGML_TYPE_NVFP4}}) {
+            const Folder folder;
+            Json config = shape;
+            config["model_type"] = family;
+            const PackedCheckpoint written(folder.path(), config, format);
+            const ModelFile kept(import_checkpoint(folder.path(), "packed", std::nullopt));
+            const ModelFile wide(import_checkpoint(folder.path(), "packed", quant_named("F32")));
+            EXPECT_EQ(std::ranges::count(kept.spec().tensors, type, &TensorSpec::type), matrices)
+                << family << ' ' << format;
+            for (const TensorSpec& tensor : wide.spec().tensors) {
+                for (int64_t row = 0; tensor.is_matrix() && row < tensor.matrices * tensor.rows; ++row) {
+                    ASSERT_THAT(scaled_row(kept, tensor.name, row),
+                                testing::Pointwise(testing::FloatEq(), scaled_row(wide, tensor.name, row)))
+                        << family << ' ' << format << ", " << tensor.name << ", row " << row;
+                }
+            }
+            std::filesystem::remove(kept.path());
+            std::filesystem::remove(wide.path());
         }
     }
-    EXPECT_EQ(packed, 7);
-    std::filesystem::remove(kept.path());
-    std::filesystem::remove(wide.path());
 }
 
 TEST(CheckpointFiles, DamagedScalesAndGroupsAreRefused) {

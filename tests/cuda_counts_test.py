@@ -27,6 +27,23 @@ EXPERTS = DENSE | {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
 }
+HYBRID = EXPERTS | {
+    "model_type": "qwen3_5_moe",
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "shared_expert_intermediate_size": 64,
+}
+WINDOWED = EXPERTS | {
+    "model_type": "gemma4",
+    "enable_moe_block": True,
+    "sliding_window": 64,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30,
+}
 TWO = "--devices CUDA0,CUDA1"
 
 
@@ -73,6 +90,8 @@ def counted(cli, emulator, tmp_path):
         (DENSE, "--tp 2 --top-k 0 --top-p 1 --min-p 0"),
         (EXPERTS, "--tp 2 --ep 2 --ep-form mirrored"),
         (EXPERTS, "--tp 2 --ep 2 --ep-form split"),
+        (HYBRID, "--tp 2 --ep 1"),
+        (WINDOWED, "--tp 2 --ep 2 --ep-form mirrored"),
     ],
 )
 def test_a_decode_step_is_one_launch_one_wait_and_a_few_candidates(counted, shape, words):
@@ -83,10 +102,18 @@ def test_a_decode_step_is_one_launch_one_wait_and_a_few_candidates(counted, shap
     assert 0 < step["bytes_to_host"] <= 4096
 
 
-@pytest.mark.parametrize("sequences", [1, 32])
-def test_a_dense_layer_is_nine_kernels(counted, sequences):
+@pytest.mark.parametrize(
+    ("changes", "sequences"),
+    [
+        ({}, 1),
+        ({}, 32),
+        (HYBRID | {"model_type": "qwen3_5", "num_experts": 0}, 1),
+        ({"model_type": "gemma3", "head_dim": 64}, 1),
+    ],
+)
+def test_a_dense_layer_is_nine_kernels(counted, changes, sequences):
     def kernels_in_a_step(layers):
-        model = counted.model(DENSE | {"num_hidden_layers": layers, "vocab_size": 512}, "Q4_K_M")
+        model = counted.model(DENSE | changes | {"num_hidden_layers": layers, "vocab_size": 512}, "Q4_K_M")
         with Server(model, f"{TWO} --tp 2 --concurrency {sequences}", counted.environment()) as server:
             before = counted.read()
             server.complete([[1]] * sequences, max_tokens=4, extra_body={"ignore_eos": True})
@@ -96,7 +123,7 @@ def test_a_dense_layer_is_nine_kernels(counted, sequences):
         assert ("multiply_batch" in grown) == (sequences == 32)
         return grown.total() / (after["graph_launches"] - before["graph_launches"])
 
-    assert kernels_in_a_step(3) - kernels_in_a_step(2) == 9
+    assert kernels_in_a_step(4) - kernels_in_a_step(2) == 2 * 9
 
 
 def test_serving_neither_captures_nor_allocates(counted):
@@ -123,6 +150,8 @@ def test_serving_neither_captures_nor_allocates(counted):
         (DENSE, "--tp 2 --context 128k --overlap-from 128"),
         (DENSE, "--pp 2 --context 4096 --cache-type q8_0"),
         (EXPERTS, "--tp 2 --ep 2 --ep-form split --context 32k --wire bf16"),
+        (HYBRID, "--tp 2 --ep 1 --context 32k --overlap-from 128"),
+        (WINDOWED, "--pp 2 --context 32k"),
     ],
 )
 def test_a_device_holds_what_the_plan_says(counted, cli, tmp_path, shape, words):

@@ -12,19 +12,6 @@ namespace {
 
 const Path reference = REFERENCE_FOLDER;
 
-// The record holds a sample of each row: the logits of the tokens in "sampled".
-void expect_recorded_answer(const std::string& model, const Json& record, const std::string& options,
-                            double limit) {
-    const Generated generated = generate(model, record["prompt_ids"], std::ssize(record["logits"]), options);
-    EXPECT_EQ(generated.json["output_ids"], record["output_ids"]);
-    for (size_t row = 0; row < generated.logits.size(); ++row) {
-        std::vector<float> sample;
-        for (const Token token : record["sampled"]) sample.push_back(generated.logits[row].at(token));
-        EXPECT_LT(relative_error(sample, record["logits"][row].get<std::vector<float>>()), limit)
-            << "row " << row;
-    }
-}
-
 void expect_recorded_tokens(const std::string& model, const Json& record) {
     const Tokenizer tokenizer{ModelFile(locate_model(parse_model_name(model)))};
     for (const auto& [text, ids] : record["tokens"].items())

@@ -29,8 +29,9 @@ struct Patch {
 
 // Patches may overlap, as copied KV heads and covering blocks do, but must leave no gap.
 bool covers(std::vector<Patch> patches, int64_t rows, int64_t columns) {
-    const auto corner = [](const Patch& patch) { return std::pair(patch.rows.begin, patch.columns.begin); };
-    std::ranges::sort(patches, {}, corner);
+    std::ranges::sort(patches, {}, [](const Patch& patch) {
+        return std::tuple(patch.rows.begin, patch.rows.end, patch.columns.begin);
+    });
     int64_t row = 0;
     for (size_t i = 0; i < patches.size() && patches[i].rows.begin <= row;) {
         const Range band = patches[i].rows;
@@ -141,6 +142,84 @@ TEST(Plan, RandomLayoutsHoldEveryWeightAndAgreeOnTheirExchanges) {
                         .form = form};
         SCOPED_TRACE(plan_to_json(plan).dump());
         expect_sound(spec, plan);
+    }
+}
+
+TEST(Plan, RandomLayoutsOfTheNewerFamiliesAreSoundToo) {
+    std::mt19937 random(6);
+    const auto from = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
+    constexpr std::array names{"qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss",
+                               "gemma3",  "gemma4_moe",  "glm4_moe",   "minimax_m2"};
+    for (int trial = 0; trial < 240 && !HasFailure(); ++trial) {
+        const int kv_heads = from(1, 4);
+        const int key_heads = from(1, 6);
+        const ModelSpec spec = family_spec(names[trial % names.size()], from(0, 2) == 0 ? "F16" : "Q4_K_M",
+                                           {{"hidden_size", 256},
+                                            {"head_dim", 64},
+                                            {"num_key_value_heads", kv_heads},
+                                            {"num_attention_heads", 2 * kv_heads * from(1, 3)},
+                                            {"linear_num_key_heads", key_heads},
+                                            {"linear_num_value_heads", key_heads * from(1, 3)},
+                                            {"linear_value_head_dim", 128},
+                                            {"moe_intermediate_size", 128 * from(1, 6)}});
+        const ExpertForm form = spec.experts.count > 0 && from(0, 2) == 0
+                                    ? ExpertForm::data_parallel_attention
+                                    : ExpertForm::mirrored;
+        int tp = from(2, 6);
+        const bool spreads =
+            form == ExpertForm::data_parallel_attention || (spec.experts.count > 0 && from(0, 1) == 0);
+        while (!split_obstacle(spec, tp, 1, spreads ? tp : 1, form).empty()) --tp;
+        std::vector<double> weights(tp * from(1, static_cast<int>(spec.layers)));
+        for (double& weight : weights) weight = from(1, 9);
+        const int ep = spreads ? tp : 1;
+        const Plan plan{.stages = partition(spec, tp, weights, ep, form),
+                        .capacity = {.context = 100},
+                        .ep = ep,
+                        .form = form};
+        SCOPED_TRACE(spec.name + plan_to_json(plan).dump());
+        expect_sound(spec, plan);
+    }
+}
+
+TEST(Plan, AWindowCostsTheWindowAndRecurrentStateItsSlots) {
+    const auto state_bytes = [](const char* model, int64_t context) {
+        const ModelSpec spec = catalog_spec(model);
+        return shard(spec, {partition(spec, 1, std::vector{1.0}), {.context = context, .spare_slots = 1}}, 0)
+            .state.bytes();
+    };
+    // 18 layers of each kind, with 8 KV heads of 64. A ring has the window of 128 and a step, in whole pages.
+    EXPECT_EQ(state_bytes("gpt-oss-120b", 131072), 18 * (2 * 8 * 64 * 2) * (131072 + 2 * Bytes{512}));
+    // 16 layers have 4 KV heads of 256. The other 48 have 48 square heads of 128, and 3 rows of 10,240
+    // channels.
+    EXPECT_EQ(state_bytes("qwen3.5-27b", 4096),
+              16 * (2 * 4 * 256 * 2) * Bytes{4096} + 2 * 48 * 4 * Bytes{48 * 128 * 128 + 3 * 10240});
+}
+
+// transformers' counts leave out the routers' biases, and Gemma 4's factor for each layer.
+TEST(Catalog, TheNewerFamiliesHaveTheirParameterCountsAndShardAtThatSize) {
+    const std::map<std::string, int64_t> counts{
+        {"qwen3.5-27b", 26895998464},        {"qwen3.5-35b-a3b", 34660610688},
+        {"qwen3.5-397b-a17b", 396346350336}, {"qwen3.6-35b-a3b", 34660610688},
+        {"qwen3-next-80b-a3b", 79674391296}, {"gpt-oss-20b", 20914757184},
+        {"gpt-oss-120b", 116829156672},      {"gemma-3-27b", 27009346304},
+        {"gemma-4-31b", 30697345280},        {"gemma-4-26b-a4b", 25233141760},
+        {"glm-4.5-air", 106852245504},       {"glm-4.7", 352797814784},
+        {"glm-4.7-flash", 29943390976},      {"minimax-m2", 228689748992},
+        {"ministral-3-14b", 13506073600},    {"devstral-small-2", 23572403200},
+        {"granite-3.3-2b", 2533539840}};
+    for (const auto& [name, count] : counts) {
+        SCOPED_TRACE(name);
+        const ModelSpec spec = catalog_spec(name.c_str());
+        int64_t buffers = 0;
+        for (const TensorSpec& tensor : spec.tensors) {
+            if (tensor.role == Role::choice_bias || tensor.name.ends_with("layer_output_scale.weight"))
+                buffers += tensor.columns;
+        }
+        EXPECT_EQ(spec.parameters() - buffers, count);
+        const int ep = spec.experts.count > 0 ? 3 : 1;
+        expect_sound(spec, {.stages = partition(spec, 3, std::vector<double>(6, 1), ep),
+                            .capacity = {.context = 8192},
+                            .ep = ep});
     }
 }
 

@@ -18,23 +18,22 @@ const std::vector<Routing> routers{
     {.count = 8, .active = 2, .normalized = true},
     {.count = 60, .active = 4},
     {.count = 33, .active = 33, .sigmoid = true},
-    {.count = 128, .active = 8, .router_bias = true, .normalized = true},
+    {.count = 128, .active = 8, .normalized = true},
     {.count = 160, .active = 6, .scale = 16, .groups = 8, .active_groups = 3},
     {.count = 12, .active = 3, .sigmoid = true, .groups = 12, .active_groups = 5},
     {.count = 256,
      .active = 8,
-     .router_bias = true,
      .sigmoid = true,
      .normalized = true,
      .scale = 2.5F,
      .groups = 8,
      .active_groups = 4},
-    {.count = 384, .active = 8, .router_bias = true, .sigmoid = true, .normalized = true},
+    {.count = 384, .active = 8, .sigmoid = true, .normalized = true},
     {.count = 600, .active = 10, .groups = 300, .active_groups = 7},
     {.count = 4096, .active = 40, .normalized = true},
 };
 
-class Routing : public testing::Test {
+class Router : public testing::Test {
 protected:
     // The grid has a row to spare.
     Floats routes_on_gpu(const Routing& experts, const Floats& logits, const Floats& bias) const {
@@ -68,14 +67,15 @@ protected:
     Random random{6};
 };
 
-TEST_F(Routing, TakesTheExpertsThatTheCpuTakes) {
+TEST_F(Router, TakesTheExpertsThatTheCpuTakes) {
     for (const Routing& experts : routers) {
-        check(experts, random.floats((experts.count > 1000 ? 2 : 20) * experts.count, 3),
-              random.floats(experts.router_bias ? experts.count : 0, 0.2F));
+        for (const int64_t biases : {int64_t{0}, experts.count})
+            check(experts, random.floats((experts.count > 1000 ? 1 : 10) * experts.count, 3),
+                  random.floats(biases, 0.2F));
     }
 }
 
-TEST_F(Routing, TakesTheFirstOfEqualExpertsAndGroups) {
+TEST_F(Router, TakesTheFirstOfEqualExpertsAndGroups) {
     for (const Routing& experts : routers) {
         Floats logits(3 * experts.count);
         for (float& logit : std::span(logits).subspan(experts.count))
@@ -84,11 +84,11 @@ TEST_F(Routing, TakesTheFirstOfEqualExpertsAndGroups) {
     }
 }
 
-TEST_F(Routing, TakesLogitsWhoseExponentialsWouldOverflow) {
+TEST_F(Router, TakesLogitsWhoseExponentialsWouldOverflow) {
     check({.count = 70, .active = 3}, random.floats(4 * 70, 5, 1000), {});
 }
 
-TEST_F(Routing, GivesATokenThatIsNotANumberRealExpertsAndNoFiniteWeight) {
+TEST_F(Router, GivesATokenThatIsNotANumberRealExpertsAndNoFiniteWeight) {
     for (const Routing& experts : routers) {
         const Table halves = rows_of(routes_on_gpu(experts, Floats(experts.count, NAN), {}), experts.active);
         EXPECT_EQ(std::ssize(std::set(halves[0].begin(), halves[0].end())), experts.active);
@@ -97,7 +97,7 @@ TEST_F(Routing, GivesATokenThatIsNotANumberRealExpertsAndNoFiniteWeight) {
     }
 }
 
-TEST_F(Routing, AddsTheBiasOfLogitsBeforeItScores) {
+TEST_F(Router, AddsTheBiasOfLogitsBeforeItScores) {
     constexpr int rows = 5, experts = 512, active = 10;
     const Floats logits = random.floats(rows * experts, 3), bias = random.floats(experts, 2);
     for (const int sigmoid : {0, 1}) {
@@ -144,7 +144,7 @@ std::multiset<std::pair<int, int>> visits_in_jobs(const std::vector<Job>& jobs,
     return found;
 }
 
-TEST_F(Routing, GroupsEachVisitToAHeldExpertIntoOneJob) {
+TEST_F(Router, GroupsEachVisitToAHeldExpertIntoOneJob) {
     for (const auto& [rows, active, experts] :
          {std::array{0, 2, 8}, {1, 1, 1}, {64, 1, 1}, {33, 4, 4}, {9, 8, 300}, {300, 2, 7}, {2048, 8, 384}}) {
         for (const Range held : {Range{0, experts}, Range{0, experts}.part(2, 3), Range{0, 1}}) {

@@ -40,6 +40,14 @@ ModelSpec awkward_spec(const std::string& model_type, const std::string& quant, 
     return spec;
 }
 
+ModelSpec family_spec(const std::string& name, const std::string& quant, const Json& changes) {
+    Json config = read_json(Path(REFERENCE_FOLDER) / "families" / name / "config.json");
+    (config.contains("text_config") ? config["text_config"] : config).merge_patch(changes);
+    ModelSpec spec = describe(Fields(config, "a test"), name);
+    assign_types(spec, quant_named(quant));
+    return spec;
+}
+
 ModelSpec with_tensors(const ModelSpec& spec, const std::string& present, const std::string& absent) {
     Settings settings(spec.settings, "", "a test", [&](const std::string& name) {
         return name.ends_with(present) ||
@@ -106,6 +114,18 @@ Generated generate(const std::string& model, const std::vector<Token>& prompt, i
     for (int64_t i = 0; i < count; ++i)
         std::memcpy(result.logits.emplace_back(row_bytes / 4).data(), &bytes[i * row_bytes], row_bytes);
     return result;
+}
+
+void expect_recorded_answer(const std::string& model, const Json& record, const std::string& options,
+                            double limit) {
+    const Generated generated = generate(model, record["prompt_ids"], std::ssize(record["logits"]), options);
+    EXPECT_EQ(generated.json["output_ids"], record["output_ids"]);
+    for (size_t row = 0; row < generated.logits.size(); ++row) {
+        std::vector<float> sample;
+        for (const Token token : record["sampled"]) sample.push_back(generated.logits[row].at(token));
+        EXPECT_LT(relative_error(sample, record["logits"][row].get<std::vector<float>>()), limit)
+            << "row " << row << " of " << model << " with " << options;
+    }
 }
 
 double error_against_libllama(const std::string& model, const std::string& options, int64_t prompt_tokens) {

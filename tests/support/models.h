@@ -17,6 +17,10 @@ constexpr double quantised_gpu_limit = 8e-3;
 ModelSpec awkward_spec(const std::string& model_type, const std::string& quant,
                        const Json& changes = Json::object());
 
+// The shape of a checkpoint in reference/families. A null among the `changes` removes a field.
+ModelSpec family_spec(const std::string& name, const std::string& quant,
+                      const Json& changes = Json::object());
+
 // As a GGUF file describes it that has the tensors whose names end with `present`, and lacks those with
 // `absent`.
 ModelSpec with_tensors(const ModelSpec& spec, const std::string& present, const std::string& absent);
@@ -47,6 +51,11 @@ struct Generated {
 // Greedy generation by the real program.
 Generated generate(const std::string& model, const std::vector<Token>& prompt, int64_t count,
                    const std::string& options);
+
+// Against what transformers gave. The record holds a sample of each row: the logits of the tokens in
+// "sampled".
+void expect_recorded_answer(const std::string& model, const Json& record, const std::string& options,
+                            double limit);
 
 // Generates with `options`, and returns the worst_error against libllama.
 double error_against_libllama(const std::string& model, const std::string& options,

@@ -1,0 +1,133 @@
+// Windows and recurrent state in real workers, against libllama: snapshots, draft tokens and a full pool.
+#include "engine/replica.h"
+#include "formats/model_file.h"
+#include "sharding/partition.h"
+#include "support/emulator.h"
+#include "support/models.h"
+
+namespace inspan::test {
+namespace {
+
+struct Case {
+    std::string name;
+    std::string family;
+    std::string devices;
+    int tp;
+    int64_t overlap_from = 0;
+    ExpertForm form = ExpertForm::mirrored;
+};
+
+std::vector<Token> joined(std::vector<Token> start, size_t kept, int64_t more, uint64_t seed) {
+    start.resize(kept);
+    std::ranges::copy(random_tokens(more, 300, seed), std::back_inserter(start));
+    return start;
+}
+
+class State : public testing::TestWithParam<Case> {
+protected:
+    struct Answer {
+        std::vector<Token> tokens;  // the prompt, and the output
+        Logits logits;
+        int64_t cached = 0;
+        int64_t drafted = 0;
+    };
+
+    // With steps of 64 tokens a ring is one page, so the longer prompts go round it.
+    void SetUp() override {
+        const Case& own = GetParam();
+        const std::vector<Device> found = replica.find_devices({own.devices});
+        const int ep = own.form == ExpertForm::mirrored ? 1 : own.tp;
+        const Plan plan{
+            .stages = partition(model.spec(), own.tp, std::vector<double>(found.size(), 1), ep, own.form),
+            .capacity = {.context = 512, .sequences = 2, .batch_tokens = 64, .outputs = 8, .spare_slots = 6},
+            .ep = ep,
+            .form = own.form,
+            .overlap_from = own.overlap_from};
+        replica.load({{path, model.fingerprint(), plan_to_json(plan)}, found, 280}, {}, 1);
+    }
+
+    // `draft` gives the draft tokens that follow a sequence.
+    std::vector<Answer> answer(std::vector<Request> requests,
+                               const std::function<std::vector<Token>(size_t)>& draft = {}) {
+        std::map<RequestId, Answer> answers;
+        for (Request& request : requests) {
+            request.return_logits = true;
+            answers[replica.start(request)].tokens = request.prompt;
+        }
+        for (size_t finished = 0; finished < requests.size();) {
+            const Output output = replica.next_output();
+            Answer& own = answers.at(output.request);
+            const auto* row = reinterpret_cast<const float*>(output.logits.get_binary().data());
+            own.logits.emplace_back(row, row + model.spec().vocabulary);
+            own.tokens.push_back(output.token);
+            own.cached = std::max(own.cached, output.cached);
+            own.drafted += output.drafted ? 1 : 0;
+            finished += output.finish == Finish::not_yet ? 0 : 1;
+            if (output.wanted_drafts == 0) continue;
+            std::vector<Token> tokens = draft(own.tokens.size());
+            tokens.resize(std::min<size_t>(tokens.size(), output.wanted_drafts));
+            replica.tell("drafts", std::vector{Draft{output.request, tokens}});
+        }
+        std::vector<Answer> result;
+        for (const auto& [id, own] : answers) {
+            const ReferenceLogits expected =
+                reference_logits(path, {own.tokens.begin(), own.tokens.end() - 1}, std::ssize(own.logits));
+            EXPECT_LT(worst_error(own.logits, expected),
+                      GetParam().devices.starts_with("Vulkan") ? gpu_limit : 1e-4);
+            result.push_back(own);
+        }
+        return result;
+    }
+
+    const std::string path = REFERENCE_FOLDER "/families/" + GetParam().family + ".gguf";
+    const ModelFile model{path};
+    const EmulatedGpus emulated{2};
+    Replica replica;
+};
+
+TEST_P(State, ResumesAtMessagesRollsBackDraftsAndOutlivesEviction) {
+    const Sampling greedy{.temperature = 0};
+    const std::vector<Token> first = random_tokens(330, 300);
+    answer({{.prompt = first, .max_tokens = 3, .boundaries = {270, 325}}});
+
+    // The chat's next turn, and then two chats at once with its system prompt.
+    const std::vector<Token> next = joined(first, 325, 20, 2);
+    const Answer plain =
+        answer({{.prompt = next, .max_tokens = 9, .sampling = greedy, .boundaries = {270, 340}}})[0];
+    EXPECT_GE(plain.cached, 325);
+    for (const Answer& other :
+         answer({{.prompt = joined(first, 270, 9, 3), .max_tokens = 3, .boundaries = {270}},
+                 {.prompt = joined(first, 270, 5, 4), .max_tokens = 3, .boundaries = {270}}}))
+        EXPECT_TRUE(other.cached >= 270 || GetParam().form != ExpertForm::mirrored) << other.cached;
+
+    // The first of three draft tokens is right, and the second is wrong.
+    const Answer drafted =
+        answer({{.prompt = next, .max_tokens = 9, .sampling = greedy, .drafting = {3, true}}},
+               [&](size_t at) { return std::vector<Token>{plain.tokens.at(at), 301, 302}; })[0];
+    EXPECT_EQ(drafted.tokens, plain.tokens);
+    EXPECT_GE(drafted.drafted, 3);
+
+    // Four fit at first, and only two once they pass a page.
+    std::vector<Request> crowd;
+    for (uint64_t seed = 5; seed < 9; ++seed)
+        crowd.push_back({.prompt = random_tokens(252, 300, seed), .max_tokens = 8});
+    answer(crowd);
+}
+
+INSTANTIATE_TEST_SUITE_P(, State,
+                         testing::Values(Case{"RecurrentInAPipeline", "qwen3_5", "cpu:3", 1},
+                                         Case{"RecurrentInHalves", "qwen3_5", "cpu:2", 2, 4},
+                                         Case{"RecurrentWithSequencesSplit", "qwen3_next", "cpu:2", 2, 0,
+                                              ExpertForm::data_parallel_attention},
+                                         Case{"RecurrentOnCuda", "qwen3_5", "CUDA0,CUDA1", 2},
+                                         Case{"RecurrentOnAGpu", "qwen3_5", "Vulkan0", 1},
+                                         Case{"WindowsInAPipeline", "gemma4", "cpu:4", 1},
+                                         Case{"WindowsInHalves", "gemma3", "cpu:2", 2, 4},
+                                         Case{"WindowsWithSequencesSplit", "gpt_oss", "cpu:2", 2, 0,
+                                              ExpertForm::data_parallel_attention},
+                                         Case{"WindowsOnCuda", "gemma4", "CUDA0,CUDA1", 1},
+                                         Case{"WindowsOnAGpu", "gemma4", "Vulkan0", 1}),
+                         [](const auto& each) { return each.param.name; });
+
+}  // namespace
+}  // namespace inspan::test
