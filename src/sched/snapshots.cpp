@@ -9,8 +9,10 @@ void Snapshots::save(const SequenceState& state, int64_t position, Snapshot::Kin
     auto same = std::ranges::find_if(all_, [&](const Snapshot& snapshot) {
         return snapshot.arena == state.arena && std::ranges::equal(snapshot.tokens, tokens);
     });
-    if (same == all_.end())
-        same = all_.insert(same, {{state.arena, {tokens.begin(), tokens.end()}, state.ring, state.slot}});
+    if (same == all_.end()) {
+        SequenceState saved{state.arena, {tokens.begin(), tokens.end()}, state.ring, state.slot};
+        same = all_.insert(same, Snapshot{std::move(saved)});
+    }
     same->kind = std::max(same->kind, kind);
     same->used = ++clock_;
     // Any number of them can share one ring, so slots alone do not bound them.
