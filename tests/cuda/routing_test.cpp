@@ -80,7 +80,7 @@ TEST_F(Router, TakesTheFirstOfEqualExpertsAndGroups) {
         Floats logits(3 * experts.count);
         for (float& logit : std::span(logits).subspan(experts.count))
             logit = static_cast<float>(random.below(3));
-        check(experts, logits, Floats(experts.router_bias ? experts.count : 0, -2));
+        check(experts, logits, Floats(experts.count, -2));
     }
 }
 
