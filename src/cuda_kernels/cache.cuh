@@ -41,9 +41,7 @@ struct NormedPart {
     float factor = 1;
 
     DEVICE NormedPart(const HeadPart& part, int heads, int64_t token, int head, float epsilon)
-        : values(part.values + token * (part.token_stride > 0 ? part.token_stride : heads * part.stride) +
-                 head * part.stride),
-          weight(part.norm) {
+        : values(part.values + (token * heads + head) * part.stride), weight(part.norm) {
         if (part.mean_squares != nullptr) {
             factor = norm_factor(part.mean_squares[token * part.mean_square_stride], 1, epsilon);
             if (weight != nullptr) weight += head * part.size;

@@ -43,7 +43,6 @@ struct Prepare {
     const float* norm;
     int norm_size;
     float epsilon;
-    int up_stride;  // 0 for source_stride
 };
 constexpr int row_threads = 128;  // of a kernel that takes four values of a row for each thread
 
@@ -60,13 +59,11 @@ struct Elementwise {
     float* output;  // rows of `width`
     const int* rows;
     int width;
-    int input_stride;        // 0 for `width`
     const int* source_rows;  // the row of `input` for each of the output
     int norm_size;           // an RMS norm of each run of so many values. One warp takes a run.
     float epsilon;
     const float* weight;  // × weight[column % weight_size]
     int weight_size;      // 0 for `width`
-    float scale;          // × scale
     const float* gate;    // × sigmoid(gate[row])
     const float* addend;  // + rows of `width`
     float cap;            // cap × tanh(value / cap)
@@ -192,7 +189,6 @@ struct HeadPart {
     const float* norm;  // the weight of an RMS norm, or null
     int stride;         // from one head to the next
     int size;
-    int token_stride;     // 0 for the count of heads × `stride`
     int unweighted_norm;  // whether there is an RMS norm though `norm` is null
     // If not null, the norm is across heads: a token's mean square is mean_squares[token ×
     // mean_square_stride], and `norm` has `size` weights for each head.
@@ -375,8 +371,6 @@ struct Route {
     int sigmoid;
     int normalized;
     float scale;
-    // Added before the scores are made, whereas `bias` only sways the choice. It may be null.
-    const float* logit_bias;
 };
 constexpr int route_threads = 256;
 
@@ -451,7 +445,7 @@ struct CollectRows {
     int width;
 };
 
-// updated = (stream + term_scale × (the sum + bias)) × *updated_scale, and normed = its RMS norm × weight.
+// updated = (stream + term_scale × the sum) × *updated_scale, and normed = its RMS norm × weight.
 // Every part may be missing, but a norm of anything but the stream itself needs `updated`.
 struct AddNorm {
     Term term;
@@ -460,7 +454,6 @@ struct AddNorm {
     const int* stage_rows;  // as in SendRows
     const float* stream;
     const int* stream_rows;  // or null for the same
-    const float* bias;
     float* updated;
     const float* weight;
     float* plain;  // the normed rows once more, with no padding
@@ -472,7 +465,7 @@ struct AddNorm {
     float term_scale;            // 0 for 1
     const float* updated_scale;  // one float
     int unweighted_norm;         // whether there is a norm though `weight` is null
-    // If not null, the sum + bias first gets an RMS norm of its own with this weight, as in Gemma. The width
+    // If not null, the sum first gets an RMS norm of its own with this weight, as in Gemma. The width
     // is then at most most_normed_term_width.
     const float* term_weight;
 };

@@ -14,15 +14,14 @@ DEVICE int rank_among(const float* values, int count, int own) {
 }
 
 DEVICE void score_experts(const Route& p, const float* logits, float* scratch, float* scores) {
-    const auto logit = [&](int i) { return logits[i] + (p.logit_bias != nullptr ? p.logit_bias[i] : 0); };
     if (p.sigmoid != 0) {
-        for (int i = own_thread(); i < p.experts; i += block_threads()) scores[i] = sigmoid(logit(i));
+        for (int i = own_thread(); i < p.experts; i += block_threads()) scores[i] = sigmoid(logits[i]);
         return;
     }
     float highest = -INFINITY;
-    for (int i = own_lane(); i < p.experts; i += warp_lanes) highest = larger(highest, logit(i));
+    for (int i = own_lane(); i < p.experts; i += warp_lanes) highest = larger(highest, logits[i]);
     highest = lane_max(highest, warp_lanes);
-    for (int i = own_thread(); i < p.experts; i += block_threads()) scratch[i] = expf(logit(i) - highest);
+    for (int i = own_thread(); i < p.experts; i += block_threads()) scratch[i] = expf(logits[i] - highest);
     __syncthreads();
     float total = 0;
     for (int i = own_lane(); i < p.experts; i += warp_lanes) total += scratch[i];

@@ -238,7 +238,7 @@ KERNEL(prepare, Prepare, row_threads, 8) {
     const int column = own_column() - p.lead;
     Quad quad = load_quad(p.source + row * p.source_stride, column, p.width);
     if (p.up != nullptr) {
-        const float* up_row = p.up + row * (p.up_stride > 0 ? p.up_stride : p.source_stride);
+        const float* up_row = p.up + row * p.source_stride;
         Quad up = load_quad(up_row, column, p.width);
         if (p.norm != nullptr) normalize_runs(p, up_row, column, up);
         apply_gate(p.gating, quad, up);
@@ -259,10 +259,8 @@ KERNEL(elementwise, Elementwise, row_threads, 8) {
     const int size = p.run_size();
     const int start = (static_cast<int>(blockIdx.y) * (row_threads / warp_lanes) + own_warp()) * size;
     if (row >= *p.rows || start >= p.width) return;
-    const float* input =
-        p.input + int64_t{mapped_row(p.source_rows, row)} * (p.input_stride > 0 ? p.input_stride : p.width);
-    float factor = p.scale != 0 ? p.scale : 1;
-    if (p.norm_size > 0) factor *= warp_norm_factor(input + start, size, p.epsilon);
+    const float* input = p.input + int64_t{mapped_row(p.source_rows, row)} * p.width;
+    float factor = p.norm_size > 0 ? warp_norm_factor(input + start, size, p.epsilon) : 1;
     if (p.gate != nullptr) factor *= sigmoid(p.gate[row]);
     for (int column = start + own_lane(); column < smaller(start + size, p.width); column += warp_lanes) {
         const int64_t index = int64_t{row} * p.width + column;

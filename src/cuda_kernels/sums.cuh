@@ -96,13 +96,11 @@ public:
           senders_(visited_members(p.exchange, p.dispatched, row)),
           source_(mapped_row(p.stage_rows, row)) {}
 
-    // With the bias.
     DEVICE Quad at(int column) const {
         Quad sum = p_.sends != 0 ? Quad{} : term_quad(p_.term, row_, column, p_.width);
         for (int member = 0; member < p_.exchange.members; ++member) {
             if ((senders_ >> member & 1) != 0) add_quad(sum, mailboxes_.read(member, source_, column));
         }
-        if (p_.bias != nullptr) add_quad(sum, load_quad(p_.bias, column, p_.width));
         return sum;
     }
 

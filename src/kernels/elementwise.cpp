@@ -135,10 +135,6 @@ void gate(Gating gating, const float* gate, const float* up, int64_t count, floa
     HWY_DYNAMIC_DISPATCH(gate_by)(gating, gate, up, count, output);
 }
 
-void swiglu(float* gate, const float* up, int64_t count) {
-    kernels::gate({}, gate, up, count, gate);
-}
-
 void rotate(float* head, const float* cosines, const float* sines, int64_t size, bool adjacent_pairs) {
     HWY_DYNAMIC_DISPATCH(rotate_head)(head, cosines, sines, size, adjacent_pairs);
 }

@@ -28,9 +28,6 @@ void soft_cap(const float* input, float cap, int64_t count, float* output);
 
 void gate(Gating gating, const float* gate, const float* up, int64_t count, float* output);
 
-// gate = gate × sigmoid(gate) × up
-void swiglu(float* gate, const float* up, int64_t count);
-
 // Rotates one head in place: head[i] = head[i] × cosines[i] + head[partner of i] × sines[i]. The partner
 // is the neighbour in the pair, or the value half a head away; `sines` carries the signs.
 void rotate(float* head, const float* cosines, const float* sines, int64_t size, bool adjacent_pairs);

@@ -108,7 +108,7 @@ public:
         thread_pool.share(tokens, 1, [&](Range rows) {
             for (int64_t at = rows.begin * width; at < rows.end * width; at += width) {
                 kernels::rms_norm(&lane.values[at], lane.values.data(), width, 1e-5F, &lane.output[at]);
-                kernels::swiglu(&lane.output[at], &lane.values[at], width);
+                kernels::gate({}, &lane.output[at], &lane.values[at], width, &lane.output[at]);
                 kernels::add(&lane.output[at], &lane.values[at], width);
             }
             kernels::prepare(input, lane.output.data(), rows);

@@ -28,18 +28,16 @@ struct PartValues {
     int stride = 0;
     Floats values;
     Floats norm;
-    int token_stride = 0;
     bool unweighted_norm = false;
     Floats mean_squares;  // two for each token, of which the first counts
 
     HeadPart upload(Arrays& arrays) const {
-        return {arrays.put(values), arrays.put(norm),         stride, size, token_stride,
+        return {arrays.put(values), arrays.put(norm),         stride, size,
                 unweighted_norm,    arrays.put(mean_squares), 2};
     }
 
     Floats normed(int token, int head, int heads) const {
-        const auto first =
-            values.begin() + token * (token_stride > 0 ? token_stride : heads * stride) + head * stride;
+        const auto first = values.begin() + (token * heads + head) * stride;
         Floats own(first, first + size);
         if (!mean_squares.empty()) {
             for (int i = 0; i < size; ++i)
@@ -208,11 +206,9 @@ TEST_F(UnusualHeads, HaveValuesWithANormButNoWeight) {
     check_heads(shape, heads, random);
 }
 
-TEST_F(UnusualHeads, ShareOneNormAndLieInWiderRows) {
+TEST_F(UnusualHeads, ShareOneNorm) {
     for (HeadValues& own : std::span(heads).first(2)) {
         PartValues& part = own.rotated;
-        part.token_stride = own.count * part.size + 9;
-        part.values = random.floats(tokens * part.token_stride);
         part.norm = random.floats(own.count * part.size, 0.5F, 1);
         part.mean_squares = random.floats(2 * tokens, 0.09F, 0.1F);
     }

@@ -1,4 +1,4 @@
-// add_norm on one GPU: the sum over experts, the residual, the bias and the RMS norm.
+// add_norm on one GPU: the sum over experts, the residual and the RMS norm.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -20,15 +20,14 @@ enum Part {
     experts = 2,
     stream = 4,
     stream_rows = 8,
-    bias = 16,
-    norm = 32,
-    usual_parts = 63,
-    dense_gate = 64,
-    term_norm = 128,
-    term_scale = 256,
-    updated_scale = 512,
-    no_weight = 1024,
-    all_parts = 2047
+    norm = 16,
+    usual_parts = 31,
+    dense_gate = 32,
+    term_norm = 64,
+    term_scale = 128,
+    updated_scale = 256,
+    no_weight = 512,
+    all_parts = 1023
 };
 
 class AddingAndNorming : public testing::Test {
@@ -77,7 +76,6 @@ protected:
         if ((parts & experts) != 0) launch.term = add_experts(arrays, sums, launch.width);
         launch.term.dense = dense_rows;
         launch.term.dense_gate = arrays.put(logits);
-        if ((parts & bias) != 0) launch.bias = add_rows(arrays, sums, {0, 0, 0});
         if ((parts & term_norm) != 0) {
             const Floats weight = random.floats(launch.width, 0.5F, 1);
             launch.term_weight = arrays.put(weight);
@@ -89,7 +87,7 @@ protected:
     }
 
     void check(int width, int parts) {
-        SCOPED_TRACE(fmt::format("width {}, parts {:011b}", width, parts));
+        SCOPED_TRACE(fmt::format("width {}, parts {:010b}", width, parts));
         const auto has = [&](Part part) { return (parts & part) != 0; };
         const std::vector<int> same{0, 1, 2}, picked{4, 0, 2};
         Arrays arrays(gpu);

@@ -97,34 +97,6 @@ TEST_F(Router, GivesATokenThatIsNotANumberRealExpertsAndNoFiniteWeight) {
     }
 }
 
-TEST_F(Router, AddsTheBiasOfLogitsBeforeItScores) {
-    constexpr int rows = 5, experts = 512, active = 10;
-    const Floats logits = random.floats(rows * experts, 3), bias = random.floats(experts, 2);
-    for (const int sigmoid : {0, 1}) {
-        Arrays arrays(gpu);
-        float* routes = arrays.poisoned(rows * 2 * active);
-        gpu.route({arrays.put(logits), nullptr, routes, arrays.count(rows), experts, active, 1, 1, sigmoid, 1,
-                   1, arrays.put(bias)},
-                  rows);
-        Table expected;
-        for (const Floats& row : rows_of(logits, experts)) {
-            std::vector<std::pair<double, int>> scores(experts);
-            for (int i = 0; i < experts; ++i)
-                scores[i] = {sigmoid != 0 ? sigmoid_of(row[i] + bias[i]) : std::exp(row[i] + bias[i]), i};
-            std::ranges::sort(scores, std::greater());
-            double total = 0;
-            for (int slot = 0; slot < active; ++slot) total += scores[slot].first;
-            Floats chosen, weights;
-            for (const auto& [score, expert] : std::span(scores).first(active)) {
-                chosen.push_back(static_cast<float>(expert));
-                weights.push_back(static_cast<float>(score / total));
-            }
-            expected.insert(expected.end(), {chosen, weights});
-        }
-        expect_rows(arrays.get(routes), active, expected, weight_limit);
-    }
-}
-
 // Pairs of an expert and a token. All of an expert's jobs but one must be full.
 std::multiset<std::pair<int, int>> visits_in_jobs(const std::vector<Job>& jobs,
                                                   const std::vector<int>& visits, const Floats& table,

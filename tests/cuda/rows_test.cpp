@@ -45,13 +45,12 @@ TEST(Rows, AreGatedInEveryWayAfterANormOfEachRun) {
         for (const auto& [size, runs, lead] :
              {std::array{128, 5, 0}, {16, 9, 32}, {256, 3, 131}, {7, 30, 2}}) {
             SCOPED_TRACE(fmt::format("kind {}, runs of {}", static_cast<int>(gating.kind), size));
-            const int width = size * runs, up_stride = width + 3;
-            const Floats gates = random.floats(rows * width, 4), up = random.floats(rows * up_stride, 0.2F);
+            const int width = size * runs;
+            const Floats gates = random.floats(rows * width, 4), up = random.floats(rows * width, 0.2F);
             const Floats weight = random.floats(size);
-            Table expected = rows_of(up, up_stride);
+            Table expected = rows_of(up, width);
             for (int row = 0; row < rows; ++row) {
                 Floats& own = expected[row];
-                own.resize(width);
                 for (int start = 0; start < width; start += size)
                     normalize({&own[start], own.data() + start + size}, 0.01F);
                 for (int i = 0; i < width; ++i)
@@ -60,7 +59,7 @@ TEST(Rows, AreGatedInEveryWayAfterANormOfEachRun) {
             Arrays arrays(gpu);
             const Activations output = arrays.activations(rows, lead + width);
             gpu.prepare({arrays.put(gates), arrays.put(up), arrays.count(rows), output, 1, width, width, lead,
-                         gating, arrays.put(weight), size, 0.01F, up_stride},
+                         gating, arrays.put(weight), size, 0.01F},
                         rows);
             expect_activations(arrays, output, expected, float_limit, lead);
         }
@@ -93,41 +92,38 @@ TEST(Rows, KeepANotANumberThroughEveryGate) {
 }
 
 TEST(Rows, GoThroughAnyOfTheElementwiseSteps) {
-    enum Step { select = 1, norm = 2, weigh = 4, scale = 8, gate = 16, add = 32, cap = 64, all_steps = 127 };
+    enum Step { select = 1, norm = 2, weigh = 4, gate = 8, add = 16, cap = 32, all_steps = 63 };
     const Gpu& gpu = first_gpu();
     Random random(4);
     const std::vector picked{3, 0, 2};
     constexpr int rows = 3;
     for (int steps = 0; steps <= all_steps; ++steps) {
-        SCOPED_TRACE(fmt::format("steps {:07b}", steps));
+        SCOPED_TRACE(fmt::format("steps {:06b}", steps));
         const auto has = [&](Step step) { return (steps & step) != 0; };
         const int size = 2 + random.below(150), width = size * (1 + random.below(7));
-        const int stride = has(select) ? width + 5 : width,
-                  weights = std::array{1, size, width}[random.below(3)];
-        const Floats input = random.floats((has(select) ? 4 : rows) * stride),
+        const int weights = std::array{1, size, width}[random.below(3)];
+        const Floats input = random.floats((has(select) ? 4 : rows) * width),
                      weight = random.floats(weights, 0.5F, 1);
         const Floats logits = random.floats(rows, 3), addend = random.floats(rows * width);
         Arrays arrays(gpu);
         float* source = arrays.put(input);
         Elementwise launch{source, has(select) ? arrays.poisoned((rows + 1) * width) : source,
                            arrays.count(rows), width};
-        if (has(select))
-            std::tie(launch.input_stride, launch.source_rows) = std::pair(stride, arrays.put(picked));
+        if (has(select)) launch.source_rows = arrays.put(picked);
         if (has(norm)) std::tie(launch.norm_size, launch.epsilon) = std::pair(size, 0.01F);
         if (has(weigh))
             std::tie(launch.weight, launch.weight_size) = std::pair(arrays.put(weight), weights % width);
-        if (has(scale)) launch.scale = -3;
         if (has(gate)) launch.gate = arrays.put(logits);
         if (has(add)) launch.addend = arrays.put(addend);
         if (has(cap)) launch.cap = 2;
         gpu.elementwise(launch, rows + 1);
         Table expected;
         for (int row = 0; row < rows; ++row) {
-            const float* first = &input[(has(select) ? picked[row] : row) * stride];
+            const float* first = &input[(has(select) ? picked[row] : row) * width];
             Floats& own = expected.emplace_back(first, first + width);
             for (int i = 0; i < width; ++i) {
                 if (has(norm) && i % size == 0) normalize(std::span(own).subspan(i, size), launch.epsilon);
-                double value = own[i] * (has(weigh) ? weight[i % weights] : 1.0) * (has(scale) ? -3 : 1);
+                double value = own[i] * (has(weigh) ? weight[i % weights] : 1.0);
                 if (has(gate)) value *= sigmoid_of(logits[row]);
                 if (has(add)) value += addend[row * width + i];
                 own[i] = static_cast<float>(has(cap) ? 2 * std::tanh(value / 2) : value);
