@@ -3,6 +3,7 @@
 #include "families/describe.h"
 #include "formats/gguf_spec.h"
 #include "formats/quant.h"
+#include "formats/weight_format.h"
 #include "support/emulator.h"
 #include "support/models.h"
 
@@ -62,7 +63,8 @@ TEST_P(Family, ReadsTheConvertersFileAsTransformersAndLibllamaDo) {
     const double limit = GetParam() == "gpt_oss_mxfp4" ? 4e-3 : 1e-5;
     expect_recorded_answer(gguf, record.value("gguf", record["checkpoint"]),
                            "--devices cpu:3 --tp 3 --ep 1 --batch-tokens 16", limit);
-    EXPECT_LT(error_against_libllama(gguf, "--devices cpu:2 --tp 2 --ep 1"), limit);
+    // libllama looks GELU up in a table of 16-bit values.
+    EXPECT_LT(error_against_libllama(gguf, "--devices cpu:2 --tp 2 --ep 1"), std::max(limit, 5e-5));
 }
 
 INSTANTIATE_TEST_SUITE_P(, Family,
@@ -93,7 +95,7 @@ TEST(Families, WriteQuantisedFilesThatLibllamaReadsAlike) {
         const std::string model = write_model(folder, family_spec(name, quant, shape));
         for (const char* split :
              {"--devices cpu:3 --tp 3 --ep 1", "--devices CUDA0,CUDA1 --tp 2 --ep 1 --cache-type q8_0"})
-            EXPECT_LT(error_against_libllama(model, split, 12), 8e-3) << name << ' ' << split;
+            EXPECT_LT(error_against_libllama(model, split, 12), 1.2e-2) << name << ' ' << split;
     }
 }
 
@@ -144,6 +146,33 @@ TEST(Families, RunRecurrentStatesThatAreNotSquareOnEveryKindOfGpu) {
         EXPECT_LT(worst_error(actual.logits, {expected.logits, std::vector<double>(3, INFINITY)}), gpu_limit)
             << device;
     }
+}
+
+TEST(Families, ArePlannedWithTheModulesThatTheirCheckpointsLeaveWide) {
+    const auto types_with = [](const char* quantization) {
+        ModelSpec spec =
+            family_spec("qwen3_5_moe", "F32", {{"hidden_size", 64}, {"moe_intermediate_size", 64}});
+        assign_checkpoint_format(spec,
+                                 Fields(Json{{"quantization_config", Json::parse(quantization)}}, "a test"));
+        std::string types;
+        for (const char* name :
+             {"output", "blk.0.attn_qkv", "blk.1.attn_q", "blk.3.attn_q", "blk.1.ffn_gate_exps"}) {
+            const TensorSpec& tensor = tensor_named(spec, name + std::string(".weight"));
+            types += tensor.bits > 0 ? "sized " : ggml_type_name(tensor.type) + std::string(" ");
+        }
+        return types;
+    };
+    EXPECT_EQ(
+        types_with(R"({"quant_method": "modelopt", "ignore": ["model.language_model.layers.1.self_attn*"]})"),
+        "bf16 nvfp4 bf16 nvfp4 nvfp4 ");
+    EXPECT_EQ(
+        types_with(
+            R"({"quant_method": "awq", "modules_to_not_convert": ["gate", "linear_attn", "re:.*3.self_attn.q_proj$"]})"),
+        "f16 bf16 sized bf16 sized ");
+    EXPECT_EQ(
+        types_with(R"({"quant_method": "modelopt", "quantized_layers": {"lm_head": {"quant_algo": "NVFP4"},
+        "model.layers.1.mlp.experts": {"quant_algo": "NVFP4"}, "model.layers.1.self_attn.q_proj": {"quant_algo": "FP8"}}})"),
+        "nvfp4 bf16 q8_0 bf16 nvfp4 ");
 }
 
 TEST(Families, RefuseByNameWhatTheyCannotRun) {

@@ -96,7 +96,7 @@ TEST(Faults, InACheckpoint) {
     expect_refusals("config", {{"large", "8192", "18446744073709551615", "smaller number"},
                                {"large", R"("mlp_bias": true)",
                                 R"("num_experts": 4096, "num_experts_per_tok": 1, "num_hidden_layers": 1024)",
-                                "number of MLP weights"}});
+                                "number of weights"}});
 }
 
 TEST(Faults, InAMachine) {

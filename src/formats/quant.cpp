@@ -65,18 +65,6 @@ ggml_type mixed_type(const Quant& quant, const TensorSpec& tensor, const ModelSp
     return tensor.layer < (value ? 4 : spec.layers / 8) ? GGML_TYPE_Q5_K : quant.type;
 }
 
-// For rows that are not a whole number of blocks: a type with smaller blocks and no less precision.
-ggml_type fitting_type(ggml_type type, int64_t columns) {
-    if (columns % ggml_blck_size(type) == 0) return type;
-    if (columns % 32 != 0) return GGML_TYPE_F16;
-    switch (type) {
-        case GGML_TYPE_Q4_K: return GGML_TYPE_Q5_0;
-        case GGML_TYPE_Q5_K: return GGML_TYPE_Q5_1;
-        case GGML_TYPE_Q6_K: return GGML_TYPE_Q8_0;
-        default: return GGML_TYPE_Q4_0;
-    }
-}
-
 ggml_type type_for(const Quant& quant, const ModelSpec& spec, TensorId id) {
     const TensorSpec& tensor = spec.tensors[id];
     if (!tensor.is_matrix() || tensor.role == Role::router) return GGML_TYPE_F32;
@@ -111,6 +99,17 @@ std::optional<Quant> find_quant(std::string_view name) {
 Quant quant_named(std::string_view name) {
     if (const std::optional<Quant> quant = find_quant(name)) return *quant;
     throw bad_input("unknown quantisation '{}'. {}", name, suggest(name, quant_names()));
+}
+
+ggml_type fitting_type(ggml_type type, int64_t columns) {
+    if (columns % ggml_blck_size(type) == 0) return type;
+    if (columns % 32 != 0) return GGML_TYPE_F16;
+    switch (type) {
+        case GGML_TYPE_Q4_K: return GGML_TYPE_Q5_0;
+        case GGML_TYPE_Q5_K: return GGML_TYPE_Q5_1;
+        case GGML_TYPE_Q6_K: return GGML_TYPE_Q8_0;
+        default: return GGML_TYPE_Q4_0;
+    }
 }
 
 void assign_types(ModelSpec& spec, const Quant& quant) {

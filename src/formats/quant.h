@@ -25,6 +25,9 @@ std::optional<Quant> find_quant(std::string_view name);
 Quant quant_named(std::string_view name);
 std::vector<std::string> quant_names();
 
+// For rows that are not a whole number of blocks: a type with smaller blocks and no less precision.
+ggml_type fitting_type(ggml_type type, int64_t columns);
+
 // Chooses each tensor's type as llama-quantize does, so that sizes agree with published files.
 void assign_types(ModelSpec& spec, const Quant& quant);
 

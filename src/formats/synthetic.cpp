@@ -7,6 +7,7 @@
 #include "base/hash.h"
 #include "formats/gguf_writer.h"
 #include "formats/quant.h"
+#include "ops/attention.h"
 
 namespace inspan {
 namespace {
@@ -29,12 +30,24 @@ float deviation_of(const ModelSpec& spec, TensorId id) {
     return 1 / std::sqrt(static_cast<float>(tensor.columns));
 }
 
+// A model whose attention has no scale of its own has learnt small queries. With larger ones each token would
+// attend to a single other, and rounding would decide which.
+float size_of_queries(const ModelSpec& spec, const TensorSpec& tensor) {
+    if (!tensor.name.ends_with("attn_q_norm.weight")) return 1;
+    const auto node = std::ranges::find_if(spec.nodes, [&](const Node& each) {
+        return each.layer == tensor.layer && each.op->as<ops::Attention>() != nullptr;
+    });
+    const ops::Attention::Parameters& attention = node->op->as<ops::Attention>()->of;
+    return attention.scale < 1 ? 1 : 1 / std::sqrt(static_cast<float>(attention.head_size));
+}
+
 std::vector<float> random_values(const ModelSpec& spec, TensorId id, uint64_t counter, int64_t count) {
     const Role role = spec.tensors[id].role;
     const float mean = role == Role::norm ? 1 : role == Role::decay ? -0.1F : 0;
     const float deviation = deviation_of(spec, id);
+    const float size = size_of_queries(spec, spec.tensors[id]);
     std::vector<float> values(count);
-    for (float& value : values) value = mean + deviation * random_value(counter++);
+    for (float& value : values) value = size * (mean + deviation * random_value(counter++));
     return values;
 }
 

@@ -1,8 +1,11 @@
 #include "formats/weight_format.h"
 
+#include <re2/re2.h>
+
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/quant.h"
+#include "formats/quantization_config.h"
 
 namespace inspan {
 namespace {
@@ -54,6 +57,69 @@ std::optional<SizedFormat> find_sized(std::string_view name) {
     return bits >= 1 && bits <= 16 ? std::optional(SizedFormat{std::string(name), bits}) : std::nullopt;
 }
 
+std::string checkpoint_format(const Fields& config) {
+    const Fields quantization = quantization_fields(config);
+    const std::string method = lower(quantization.text("quant_method", ""));
+    if (method.empty()) {
+        const std::string type = config.text("dtype", config.text("torch_dtype", "bfloat16"));
+        return find_quant(type) ? type : "BF16";
+    }
+    if (method == "mxfp4") return "MXFP4";
+    if (method.starts_with("modelopt"))
+        return lower(quantization.text("quant_algo", "")) == "fp8" ? "FP8" : "NVFP4";
+    if (method.find("fp8") != std::string::npos) return "FP8";
+    if (method == "awq" || method == "gptq") return quantization.integer("bits", 4) == 8 ? "W8A16" : method;
+    if (method == "bitsandbytes") return quantization.flag("load_in_4bit", false) ? "W4A16" : "W8A16";
+    if (const Fields group = quantization.object("config_groups").object("group_0"); group.has("weights")) {
+        if (lower(quantization.text("format", "")).starts_with("nvfp4")) return "NVFP4";
+        return group.object("weights").integer("num_bits") == 4 ? "W4A16"
+               : group.has("input_activations")                 ? "W8A8"
+                                                                : "W8A16";
+    }
+    throw bad_input("{}: the size of '{}' weights is not known; say it with --quant, such as --quant 4.5bpw",
+                    config.origin(), method);
+}
+
+// Modules by their names or the ends of those, with * for anything, or after "re:" by a regular expression.
+class Modules {
+public:
+    Modules(std::span<const std::string> names, const std::string& origin)
+        : pattern_(expression(names), RE2::Quiet) {
+        if (!pattern_.ok())
+            throw bad_input("{}: its list of modules cannot be used: {:.100}", origin, pattern_.error());
+    }
+
+    bool has(const TensorSpec& tensor) const {
+        return RE2::PartialMatch(fmt::format(fmt::runtime(tensor.sources.front().name), 0) + ".", pattern_);
+    }
+
+private:
+    static std::string expression(std::span<const std::string> names) {
+        std::string all = "^$";
+        for (std::string name : names) {
+            RE2::Replace(&name, R"(language_model\\?\.)", "");
+            const bool is_regular = name.starts_with("re:");
+            name = is_regular ? name.substr(3) : RE2::QuoteMeta(name);
+            RE2::GlobalReplace(&name, is_regular ? R"(\$$)" : R"(\\\*)", is_regular ? "" : ".*");
+            all += fmt::format(R"(|(?:^|\.)(?:{})\.)", name);
+        }
+        return all;
+    }
+
+    RE2 pattern_;
+};
+
+// ModelOpt lists the modules of a model that has two formats.
+std::vector<std::string> listed_layers(const Fields& quantization, bool in_fp8) {
+    const Fields layers = quantization.object("quantized_layers");
+    std::vector<std::string> names;
+    for (const auto& layer : layers.json().items()) {
+        if ((lower(layers.object(layer.key()).text("quant_algo", "")) == "fp8") == in_fp8)
+            names.push_back(layer.key());
+    }
+    return names;
+}
+
 }  // namespace
 
 void assign_format(ModelSpec& spec, std::string_view name) {
@@ -74,27 +140,30 @@ void assign_format(ModelSpec& spec, std::string_view name) {
     if (sized) spec.format = sized->name;
 }
 
-std::string checkpoint_format(const Fields& config) {
-    const Fields quantization = config.object("quantization_config");
-    const std::string method = lower(quantization.text("quant_method", ""));
-    if (method.empty()) {
-        const std::string type = config.text("dtype", config.text("torch_dtype", "bfloat16"));
-        return find_quant(type) ? type : "BF16";
+void assign_checkpoint_format(ModelSpec& spec, const Fields& config) {
+    const std::string format = checkpoint_format(config);
+    assign_format(spec, format);
+    const Fields quantization = quantization_fields(config);
+    if (!quantization.has("quant_method")) return;
+    std::vector<std::string> ignored;
+    for (const char* key : {"ignore", "exclude_modules", "modules_to_not_convert"}) {
+        for (const Json& name : quantization.list(key))
+            ignored.push_back(name.is_string() ? name.get<std::string>() : "");
     }
-    if (method == "mxfp4") return "MXFP4";
-    if (method.starts_with("modelopt"))
-        return lower(quantization.text("quant_algo", "")) == "fp8" ? "FP8" : "NVFP4";
-    if (method.find("fp8") != std::string::npos) return "FP8";
-    if (method == "awq" || method == "gptq") return quantization.integer("bits", 4) == 8 ? "W8A16" : method;
-    if (method == "bitsandbytes") return quantization.flag("load_in_4bit", false) ? "W4A16" : "W8A16";
-    if (const Fields group = quantization.object("config_groups").object("group_0"); group.has("weights")) {
-        if (lower(quantization.text("format", "")).starts_with("nvfp4")) return "NVFP4";
-        return group.object("weights").integer("num_bits") == 4 ? "W4A16"
-               : group.has("input_activations")                 ? "W8A8"
-                                                                : "W8A16";
+    const Modules in_sixteen_bits(ignored, config.origin());
+    const Modules in_fp8(listed_layers(quantization, true), config.origin());
+    const Modules in_fp4(listed_layers(quantization, false), config.origin());
+    for (TensorSpec& tensor : spec.tensors) {
+        if (!tensor.is_matrix() || tensor.role == Role::router) continue;
+        const bool is_left =
+            tensor.layer < 0 || quantization.has("quantized_layers") || in_sixteen_bits.has(tensor);
+        if (in_fp8.has(tensor) || in_fp4.has(tensor)) {
+            tensor.type = fitting_type(in_fp8.has(tensor) ? GGML_TYPE_Q8_0 : GGML_TYPE_NVFP4, tensor.columns);
+        } else if (is_left && (tensor.bits > 0 || ggml_is_quantized(tensor.type))) {
+            tensor.type = GGML_TYPE_BF16;
+            tensor.bits = 0;
+        }
     }
-    throw bad_input("{}: the size of '{}' weights is not known; say it with --quant, such as --quant 4.5bpw",
-                    config.origin(), method);
 }
 
 bool is_gguf_format(const ModelSpec& spec) {

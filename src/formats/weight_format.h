@@ -11,8 +11,9 @@ namespace inspan {
 // Takes Q4_K_M, IQ2_M, BF16, FP8, AWQ, GPTQ-INT4, W8A8, EXL2-4.5bpw and the like, in any spelling.
 void assign_format(ModelSpec& spec, std::string_view name);
 
-// The format that a config.json says its checkpoint is in.
-std::string checkpoint_format(const Fields& config);
+// The format that a config.json says its checkpoint is in, but for the modules that it leaves in 16 bits or
+// FP8.
+void assign_checkpoint_format(ModelSpec& spec, const Fields& config);
 
 // Whether ggml, and so inspan and llama.cpp, can run the model in its format.
 bool is_gguf_format(const ModelSpec& spec);

@@ -16,7 +16,7 @@ namespace {
 
 ModelOutline outline_config(const Fields& config, const std::string& name, const std::string& format) {
     ModelOutline outline{describe(config, name)};
-    assign_format(outline.spec, format.empty() ? checkpoint_format(config) : format);
+    format.empty() ? assign_checkpoint_format(outline.spec, config) : assign_format(outline.spec, format);
     outline.has_own_format =
         format.empty() || (config.has("quantization_config") && outline.spec.format == "FP8");
     return outline;
