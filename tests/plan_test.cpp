@@ -125,7 +125,7 @@ TEST(Plan, RandomLayoutsHoldEveryWeightAndAgreeOnTheirExchanges) {
         if (experts > 0) {
             shape.update({{"n_routed_experts", experts},
                           {"moe_intermediate_size", 128 * from(1, 6)},
-                          {"first_k_dense_replace", from(0, layers)}});
+                          {"first_k_dense_replace", from(0, layers - 1)}});
         }
         ModelSpec spec = awkward_spec(types[trial % 6], from(0, 2) == 0 ? "F16" : "Q4_K_M", shape);
         if (spec.state.latent && from(0, 1) == 1) spec = with_joined_expansions(spec);

@@ -6,8 +6,8 @@
 #include "backend/ggml/memory.h"
 #include "backend/ggml/nccl_sum.h"
 #include "comm/group.h"
-#include "engine/ggml_sums.h"
-#include "engine/interpreter.h"
+#include "engine/worker/ggml_sums.h"
+#include "engine/worker/interpreter.h"
 #include "kernels/wire_codec.h"
 #include "sharding/partition.h"
 #include "sharding/shard.h"
@@ -123,8 +123,9 @@ protected:
             const auto announce = [&](const std::string& path, bool begins) {
                 if (member == 0 && begins) tried.push_back(path);
             };
-            const GgmlSums sums = choose_ggml_sums(
-                {mailboxes, member, {0, 2}, devices, dropped, 10, announce, wire}, backend.get(), reducer);
+            const GgmlSums sums =
+                choose_ggml_sums({mailboxes, member, {0, 2}, devices, dropped, 10, announce, wire},
+                                 backend.get(), reducer, wire != Wire::f32);
             const bool taken = sums.of_steps && sums.of_steps(backend.get(), tensor);
             EXPECT_EQ(ggml_get_f32_1d(tensor, 7), taken ? 3 : member + 1);
         });

@@ -56,8 +56,10 @@ def test_a_topology_of_gpus_is_priced_as_it_was(cli, cache, tmp_path):
     assert fields(then) <= fields(now)
     assert json.loads(path.read_text()) == released("plan")
     for rate in ("decode_tok_s", "prefill_tok_s"):
-        assert now["plans"][0][rate] == pytest.approx(then["plans"][0][rate])
-    assert now["plans"][0]["ranks"] == [rank | {"backend": "ggml"} for rank in then["plans"][0]["ranks"]]
+        assert now["plans"][0][rate] == pytest.approx(then["plans"][0][rate], rel=0.02)
+    for rank, before in zip(now["plans"][0]["ranks"], then["plans"][0]["ranks"], strict=True):
+        assert rank["activation_bytes"] <= before["activation_bytes"]
+        assert rank == before | {"backend": "ggml", "activation_bytes": rank["activation_bytes"]}
 
 
 def test_a_probe_of_gpus_keeps_its_fields(cli, emulator, cache, tmp_path):

@@ -1,7 +1,7 @@
 // Sampling against libllama's filters, JSON mode against a real parser, and steps as bytes.
 #include <llama-cpp.h>
 
-#include "engine/step.h"
+#include "engine/worker/step.h"
 #include "support/models.h"
 
 namespace inspan::test {

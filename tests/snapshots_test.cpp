@@ -152,7 +152,7 @@ TEST_P(Reuse, WhereTwoPromptsPartAThirdResumes) {
     }
 }
 
-// These are the requests of engine/drafter.cpp.
+// These are the requests of engine/front/drafter.cpp.
 TEST_P(Reuse, ADraftModelComputesOnlyWhatFollowsItsLastPrompt) {
     for (const int64_t slots : {2, 3}) {
         Machine machine = with_slots(slots);

@@ -1,5 +1,5 @@
 // Windows and recurrent state in real workers, against libllama: snapshots, draft tokens and a full pool.
-#include "engine/replica.h"
+#include "engine/front/replica.h"
 #include "formats/model_file.h"
 #include "sharding/partition.h"
 #include "support/emulator.h"
@@ -79,7 +79,18 @@ protected:
         return result;
     }
 
-    const std::string path = REFERENCE_FOLDER "/families/" + GetParam().family + ".gguf";
+    // Over so many tokens a router would meet a tie, so every token takes every expert.
+    std::string find_model() const {
+        const ModelSpec spec = family_spec(GetParam().family, "F16");
+        if (spec.experts.count == 0) return REFERENCE_FOLDER "/families/" + GetParam().family + ".gguf";
+        const Json changes = {{"num_experts_per_tok", spec.experts.count},
+                              {"swiglu_limit", nullptr},
+                              {"rope_parameters", {{"truncate", nullptr}}}};
+        return write_model(folder, family_spec(GetParam().family, "F16", changes));
+    }
+
+    const Folder folder;
+    const std::string path = find_model();
     const ModelFile model{path};
     const EmulatedGpus emulated{2};
     Replica replica;

@@ -31,6 +31,10 @@ constexpr Bytes wire_bytes(Wire wire, int64_t values) {
 // less than widening them costs.
 constexpr int64_t least_narrowed_rows = 9;
 
+constexpr Wire wire_for(Wire wire, double rows) {
+    return rows >= least_narrowed_rows ? wire : Wire::f32;
+}
+
 // In a direct all-reduce every rank sends all its values to every other, in one round. Otherwise each
 // rank sums one part and then shares it: two rounds, but 2 / ranks of the bytes.
 constexpr bool reduces_directly(int64_t values, int64_t ranks) {

@@ -8,7 +8,7 @@
 #include "cli/cpu_reference.h"
 #include "cli/logits.h"
 #include "cli/placement.h"
-#include "engine/host.h"
+#include "engine/front/host.h"
 #include "formats/quant.h"
 #include "hub/locate.h"
 

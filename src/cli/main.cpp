@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "cli/version.h"
 #include "doctor/snapshot.h"
-#include "engine/worker.h"
+#include "engine/worker/worker.h"
 #include "hosts/agent.h"
 
 int main(int count, char** arguments) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "engine/placement.h"
+#include "engine/front/placement.h"
 
 namespace inspan {
 

@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/placement.h"
 #include "cli/probe_tables.h"
-#include "engine/host.h"
+#include "engine/front/host.h"
 
 namespace inspan {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "engine/drafter.h"
+#include "engine/front/drafter.h"
 
 namespace inspan {
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "engine/deployment.h"
+#include "engine/front/deployment.h"
 
 namespace inspan {
 

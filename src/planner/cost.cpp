@@ -204,13 +204,12 @@ double device_row_bytes(const Setting& setting, const Plan& plan, double rows) {
 }
 
 double summed_row_bytes(const Setting& setting, const Plan& plan, const StageModel& model, double rows) {
-    const bool is_narrowed = plan.wire != Wire::f32 && rows >= least_narrowed_rows;
-    // ggml narrows no further than to bf16.
     if (!model.sums_on_devices)
-        return host_row_bytes(setting, plan, model, is_narrowed && plan.ep == 1 ? Wire::bf16 : Wire::f32);
+        return host_row_bytes(setting, plan, model,
+                              wire_for(plan.narrows_on_ggml() ? Wire::bf16 : Wire::f32, rows));
     // The catalog's curve is a ring's, and NCCL has no q8. Fetching all other terms moves tp / 2 times as
     // much.
-    const bool lacks_ring = is_narrowed && plan.wire == Wire::q8 && !model.workers[0].device->link.measured;
+    const bool lacks_ring = wire_for(plan.wire, rows) == Wire::q8 && !model.workers[0].device->link.measured;
     return device_row_bytes(setting, plan, rows) * (lacks_ring ? plan.tp() / 2.0 : 1);
 }
 
@@ -249,9 +248,7 @@ Cost plain_stage_cost(const Setting& setting, const Layout& layout, size_t stage
 // multiplied in about two fifths of the time.
 Cost with_reading_ahead(const Setting& setting, const Layout& layout, size_t stage, Cost cost) {
     const auto& [device, work] = layout.stages[stage].workers[0];
-    if (!device->is_cpu ||
-        layout.plan.tp() <= std::ssize(setting.topology.devices) / setting.topology.hosts())
-        return cost;
+    if (!device->is_cpu || !layout.stages[stage].spans_hosts) return cost;
     constexpr double longest_fetch_s = 400e-6;
     const double fetching_s = std::min((1 - setting.topology.network.busy) * cost.link_bandwidth,
                                        longest_fetch_s * static_cast<double>(work.reductions()));

@@ -70,13 +70,16 @@ Curve staging_curve(const Topology& topology, std::span<const DeviceSpec> group)
 }
 
 // For the stage that starts at that rank.
-bool sums_on_devices(const Setting& setting, const Plan& plan, size_t first_rank) {
-    const auto is_ours = [&](const DeviceSpec& device) { return setting.runs_our_cuda(device); };
+StageModel place_stage(const Setting& setting, const Plan& plan, size_t first_rank) {
+    StageModel model;
+    bool all_ours = plan.tp() <= cuda::most_members;
     for (size_t first = first_rank; first < setting.topology.devices.size(); first += plan.ranks()) {
         const auto group = std::span(setting.topology.devices).subspan(first, plan.tp());
-        if (group.front().host != group.back().host || !std::ranges::all_of(group, is_ours)) return false;
+        model.spans_hosts = model.spans_hosts || group.front().host != group.back().host;
+        for (const DeviceSpec& device : group) all_ours = all_ours && setting.runs_our_cuda(device);
     }
-    return plan.tp() <= cuda::most_members;
+    model.sums_on_devices = all_ours && !model.spans_hosts;
+    return model;
 }
 
 struct Lowered {
@@ -158,8 +161,7 @@ Layout lay_out(const Setting& setting, Plan plan, std::span<const Bytes> caps) {
                                                        : 2 * placed.capacity.batch_tokens *
                                                              round_up(placed.capacity.context, page_cells);
     for (const Stage& stage : placed.stages) {
-        StageModel& model = layout.stages.emplace_back();
-        model.sums_on_devices = sums_on_devices(setting, placed, layout.ranks.size());
+        StageModel& model = layout.stages.emplace_back(place_stage(setting, placed, layout.ranks.size()));
         std::map<std::vector<int64_t>, Lowered> seen;
         for (const Shard& own : stage.shards) {
             const int rank = static_cast<int>(layout.ranks.size());

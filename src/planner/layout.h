@@ -37,6 +37,7 @@ struct StageModel {
     };
 
     std::vector<Worker> workers;   // each different pair of a device and a share, once
+    bool spans_hosts = false;      // in any replica
     bool sums_on_devices = false;  // all run our CUDA kernels, each replica in one host
     Curve reduce;                  // of the slowest replica
     Curve handoff;                 // to the next stage

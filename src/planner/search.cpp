@@ -222,7 +222,7 @@ Candidate best_for(const Setting& setting, const Demand& demand, Split split) {
     for (std::vector<Stage>& stages : ways_to_divide(setting, demand, split, caps)) {
         Plan plan{std::move(stages), capacity, demand.wire.value_or(Wire::f32),
                   split.ep,          split.dp, split.form};
-        if (setting.engine.is_inspan() && split.tp > 1 && split.form != ExpertForm::data_parallel_attention)
+        if (setting.engine.is_inspan() && plan.may_overlap())
             plan.overlap_from = demand.overlap_from.value_or(0);
         Candidate candidate = evaluate(setting, demand, plan);
         if (setting.engine.is_inspan() && candidate.fits()) {

@@ -29,9 +29,8 @@ bool has_slow_link(const Topology& topology) {
 int64_t overlap_threshold(const Setting& setting, Layout& layout) {
     Plan& plan = layout.plan;
     const DeviceSpec& device = setting.topology.devices[0];
-    const bool spans_hosts = setting.topology.devices[plan.tp() - 1].host != device.host;
-    if (plan.tp() == 1 || plan.form == ExpertForm::data_parallel_attention ||
-        (has_direct_way(device) && !layout.stages[0].sums_on_devices) || (device.is_cpu && !spans_hosts))
+    if (!plan.may_overlap() || (has_direct_way(device) && !layout.stages[0].sums_on_devices) ||
+        (device.is_cpu && !layout.stages[0].spans_hosts))
         return 0;
     int64_t threshold = 0;
     for (int64_t tokens = plan.capacity.batch_tokens; tokens >= 2; tokens /= 2) {
@@ -53,8 +52,7 @@ void tune(const Setting& setting, const Demand& demand, Layout& layout,
           const std::function<double(const Layout&)>& score) {
     Plan& plan = layout.plan;
     const auto rate = [&] {
-        plan.overlap_from = demand.overlap_from ? *demand.overlap_from : overlap_threshold(setting, layout);
-        if (plan.tp() == 1 || plan.form == ExpertForm::data_parallel_attention) plan.overlap_from = 0;
+        if (!demand.overlap_from) plan.overlap_from = overlap_threshold(setting, layout);
         return score(layout);
     };
     double best = rate();

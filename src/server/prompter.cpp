@@ -27,6 +27,7 @@ ApiError too_long(const std::string& tokens, int64_t context, const std::string&
 Prompter::Prompter(const ModelFile& model, const std::string& chat_template, int64_t context)
     : tokenizer_(model),
       context_(context),
+      has_slots_(model.spec().state.has_slots()),
       pieces_(model.spec().vocabulary),
       stop_tokens_(tokenizer_.stop_tokens()) {
     std::bitset<256> single_bytes;

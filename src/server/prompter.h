@@ -17,7 +17,7 @@ public:
     // Refuses a text that cannot fit the context without reading it. `field` is named in errors.
     std::vector<Token> encode(std::string_view text, bool add_start, const std::string& field) const;
     std::vector<int64_t> boundaries(const RenderedChat& chat) const {
-        return find_boundaries(*template_, tokenizer_, chat);
+        return has_slots_ ? find_boundaries(*template_, tokenizer_, chat) : std::vector<int64_t>();
     }
     // Throws unless the prompt leaves room for an answer.
     void check_length(int64_t tokens, const std::string& field) const;
@@ -31,6 +31,7 @@ public:
 private:
     Tokenizer tokenizer_;
     int64_t context_;
+    bool has_slots_;  // pages can resume anywhere
     std::optional<ChatTemplate> template_;
     Pieces pieces_;
     std::vector<Token> stop_tokens_;

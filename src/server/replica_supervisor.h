@@ -5,7 +5,7 @@
 #include <set>
 #include <thread>
 
-#include "engine/drafter.h"
+#include "engine/front/drafter.h"
 #include "server/request_table.h"
 
 namespace inspan {

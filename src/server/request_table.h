@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "base/waiting.h"
-#include "engine/replica.h"
+#include "engine/front/replica.h"
 #include "sched/dispatcher.h"
 #include "server/api_error.h"
 

@@ -218,11 +218,12 @@ LinkSizes::LinkSizes(const ModelSpec& spec, const Plan& plan)
       halves(plan.overlap_from > 0 ? 2 : 1) {}
 
 int LinkSizes::value_bytes(int64_t rows) const {
-    return rows < least_narrowed_rows || wire == Wire::f32 ? 4 : wire == Wire::bf16 ? 2 : 1;
+    const Wire own = wire_for(wire, static_cast<double>(rows));
+    return own == Wire::f32 ? 4 : own == Wire::bf16 ? 2 : 1;
 }
 
 int LinkSizes::row_bytes(int64_t rows) const {
-    const Bytes values = wire_bytes(value_bytes(rows) == 4 ? Wire::f32 : wire, round_up(width, group_values));
+    const Bytes values = wire_bytes(wire_for(wire, static_cast<double>(rows)), round_up(width, group_values));
     return static_cast<int>(round_up(values + route_bytes, 32));
 }
 

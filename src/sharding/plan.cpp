@@ -159,20 +159,21 @@ Json plan_to_json(const Plan& plan) {
         }
         stages.push_back({{"layers", range_to_json(stage.layers)}, {"shares", shards}});
     }
-    return {{"tp", plan.tp()},
-            {"pp", plan.pp()},
-            {"ep", plan.ep},
-            {"ep_form", form_name(plan.form)},
-            {"dp", plan.dp},
-            {"stages", stages},
-            {"context", plan.capacity.context},
-            {"sequences", plan.capacity.sequences},
-            {"outputs", plan.capacity.outputs},
-            {"spare_slots", plan.capacity.spare_slots},
-            {"batch_tokens", plan.capacity.batch_tokens},
-            {"cache_type", ggml_type_name(plan.capacity.cache_type)},
-            {"overlap_from", plan.overlap_from},
-            {"wire", wire_name(plan.wire)}};
+    Json json = {{"tp", plan.tp()},
+                 {"pp", plan.pp()},
+                 {"ep", plan.ep},
+                 {"ep_form", form_name(plan.form)},
+                 {"dp", plan.dp},
+                 {"stages", stages},
+                 {"context", plan.capacity.context},
+                 {"sequences", plan.capacity.sequences},
+                 {"outputs", plan.capacity.outputs},
+                 {"batch_tokens", plan.capacity.batch_tokens},
+                 {"cache_type", ggml_type_name(plan.capacity.cache_type)},
+                 {"overlap_from", plan.overlap_from},
+                 {"wire", wire_name(plan.wire)}};
+    if (plan.capacity.spare_slots > 0) json["spare_slots"] = plan.capacity.spare_slots;
+    return json;
 }
 
 Plan plan_from_json(const Fields& json) {
@@ -192,7 +193,7 @@ Plan plan_from_json(const Fields& json) {
                      json.integer("outputs", 0),   json.integer("spare_slots", 0)};
     plan.wire = wire_named(json.text("wire"));
     plan.form = form_named(json.text("ep_form", "mirrored"));
-    if (plan.form == ExpertForm::mirrored) plan.overlap_from = json.integer("overlap_from", 0);
+    if (!plan.stages.empty() && plan.may_overlap()) plan.overlap_from = json.integer("overlap_from", 0);
     plan.ep = degree_from_json(json, "ep");
     plan.dp = degree_from_json(json, "dp");
     return plan;

@@ -31,6 +31,7 @@ struct Stage {
     // Of each shard.
     std::vector<Range> parts(std::string_view axis) const {
         std::vector<Range> all;
+        all.reserve(shards.size());
         for (const Shard& shard : shards) all.push_back(shard[axis]);
         return all;
     }
@@ -57,6 +58,9 @@ struct Plan {
     // Steps of this many tokens or more run as two halves, each summed while the other computes. 0 for none.
     int64_t overlap_from = 0;
 
+    bool may_overlap() const { return tp() > 1 && form == ExpertForm::mirrored; }
+    // ggml narrows no further than to bf16, and only the terms of a rank that holds all the experts.
+    bool narrows_on_ggml() const { return wire != Wire::f32 && ep == 1; }
     bool overlaps(double tokens) const {
         return overlap_from > 0 && tokens >= std::max<double>(overlap_from, 2);
     }

@@ -83,6 +83,7 @@ struct StateLayout {
     // All that must be copied before the batch runs, in that order.
     std::vector<std::pair<Pool, CellCopy>> copies(const Batch& batch) const {
         std::vector<std::pair<Pool, CellCopy>> all;
+        all.reserve(batch.copies.size() + batch.ring_copies.size());
         for (const CellCopy& copy : batch.copies) all.emplace_back(Pool::pages, copy);
         for (const auto [from, to] : batch.ring_copies)
             all.emplace_back(Pool::rings, CellCopy{from * ring_cells, to * ring_cells, ring_cells});

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/strings.h"
-#include "engine/worker.h"
+#include "engine/worker/worker.h"
 #include "support/skips.h"
 
 int main(int count, char** arguments) {

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/hash.h"
-#include "engine/replica.h"
+#include "engine/front/replica.h"
 #include "families/describe.h"
 #include "formats/model_file.h"
 #include "formats/quant.h"

@@ -29,6 +29,12 @@ ggml_type usable_type(ggml_backend_t backend, const Slice& slice, bool by_expert
                     ggml_backend_name(backend), upper(ggml_type_name(slice.type)));
 }
 
+// CUDA says that it takes these, whatever their size.
+bool aborts_on_cuda(const ggml_tensor* node) {
+    if (node->op == GGML_OP_SSM_CONV) return node->src[1]->ne[0] < 3 || node->src[1]->ne[0] > 5;
+    return node->op == GGML_OP_GATED_DELTA_NET && node->src[2]->ne[0] > 128;
+}
+
 void load(const Assignment& assignment, const Slice& slice, ggml_tensor* target) {
     if (!slice.is_matrix) {
         ggml_backend_tensor_set(target, read_vector(assignment, slice).data(), 0, slice.bytes);
@@ -87,7 +93,7 @@ void check_nodes(ggml_backend_t backend, ggml_cgraph* graph) {
                 "a step could give the experts of {} {} rows, and the most is {}; lower --batch-tokens",
                 ggml_backend_name(backend), node->ne[2], most_expert_rows);
         }
-        if (ggml_backend_supports_op(backend, node)) continue;
+        if (ggml_backend_supports_op(backend, node) && !aborts_on_cuda(node)) continue;
         throw bad_input(
             "{} cannot run the operation {} on {} values that this model needs; use another device or cache "
             "type",

@@ -75,7 +75,7 @@ void StepGraphs::give_homes(bool narrows) {
         const RankNode& node = rank_[id];
         if (buffers.homes[id] < 0) continue;
         const auto* sum = node.as<ops::AllReduce>();
-        if (sum != nullptr && narrows && !sum->exact && rows_[node.rows] >= least_narrowed_rows)
+        if (sum != nullptr && narrows && !sum->exact && wire_for(Wire::bf16, rows_[node.rows]) == Wire::bf16)
             is_narrow[id] = is_narrow[node.inputs[0]] = true;
         homes_[id] =
             ggml_new_tensor_2d(home_storage_.context.get(), is_narrow[id] ? GGML_TYPE_BF16 : GGML_TYPE_F32,

@@ -24,9 +24,9 @@ LatentAttention::LatentAttention(Builder& model)
       plain_size_(model.settings.integer("attention.key_length_mla", head_size_of(model.settings)) -
                   rope_size_),
       value_size_(model.settings.integer("attention.value_length_mla",
-                                         model.settings.integer("attention.value_length"))) {
+                                         model.settings.integer("attention.value_length", 0))) {
     Settings& settings = model.settings;
-    if (plain_size_ < 1 || plain_size_ > 1024 || rank_ + rope_size_ > 1024)
+    if (plain_size_ < 1 || value_size_ < 1 || plain_size_ > 1024 || rank_ + rope_size_ > 1024)
         throw settings.refusal("the size of a part of a latent head is outside the range 1 to 1024");
     if (settings.config().flag("attention_bias", false))
         throw settings.refusal("latent attention with biases is not supported");

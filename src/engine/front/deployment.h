@@ -1,8 +1,8 @@
 // A model that has been planned for the devices at hand, loaded, and is ready for requests.
 #pragma once
 
-#include "engine/placement.h"
-#include "engine/replica.h"
+#include "engine/front/placement.h"
+#include "engine/front/replica.h"
 #include "formats/model_file.h"
 
 namespace inspan {

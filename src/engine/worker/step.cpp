@@ -1,4 +1,4 @@
-#include "engine/step.h"
+#include "engine/worker/step.h"
 
 #include <cstring>
 

@@ -1,4 +1,4 @@
-#include "engine/probe_cache.h"
+#include "engine/worker/probe_cache.h"
 
 #include <fstream>
 

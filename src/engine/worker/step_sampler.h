@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/endpoint.h"
-#include "engine/step.h"
+#include "engine/worker/step.h"
 #include "sharding/plan.h"
 
 namespace inspan {

@@ -8,8 +8,8 @@
 #include "backend/executor.h"
 #include "comm/all_to_all.h"
 #include "comm/group.h"
-#include "engine/step.h"
 #include "engine/timeline.h"
+#include "engine/worker/step.h"
 
 namespace inspan {
 

@@ -1,7 +1,7 @@
 // A small model that drafts the next tokens of a large one. It runs in a worker of its own on this host.
 #pragma once
 
-#include "engine/deployment.h"
+#include "engine/front/deployment.h"
 
 namespace inspan {
 

@@ -1,4 +1,4 @@
-#include "engine/handshake.h"
+#include "engine/worker/handshake.h"
 
 #include <future>
 

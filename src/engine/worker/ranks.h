@@ -5,7 +5,7 @@
 #include <functional>
 #include <thread>
 
-#include "engine/rank.h"
+#include "engine/worker/rank.h"
 
 namespace inspan {
 

@@ -1,4 +1,4 @@
-#include "engine/interpreter.h"
+#include "engine/worker/interpreter.h"
 
 namespace inspan {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/step_sampler.h"
+#include "engine/worker/step_sampler.h"
 
 #include <cstring>
 

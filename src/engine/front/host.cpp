@@ -1,6 +1,6 @@
-#include "engine/host.h"
+#include "engine/front/host.h"
 
-#include "engine/survey.h"
+#include "engine/front/survey.h"
 #include "probe/probe.h"
 
 namespace inspan {

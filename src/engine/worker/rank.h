@@ -5,10 +5,10 @@
 
 #include "backend/cuda/links.h"
 #include "backend/ggml/executor.h"
-#include "engine/interpreter.h"
 #include "engine/path_trial.h"
 #include "engine/protocol.h"
-#include "engine/step_sampler.h"
+#include "engine/worker/interpreter.h"
+#include "engine/worker/step_sampler.h"
 
 namespace inspan {
 

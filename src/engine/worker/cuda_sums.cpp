@@ -1,4 +1,4 @@
-#include "engine/cuda_sums.h"
+#include "engine/worker/cuda_sums.h"
 
 #include "backend/cuda/link_trial.h"
 

@@ -1,4 +1,4 @@
-#include "engine/checked_devices.h"
+#include "engine/worker/checked_devices.h"
 
 #include "backend/cuda/executor.h"
 #include "backend/cuda/self_check.h"

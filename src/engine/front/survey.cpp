@@ -1,4 +1,4 @@
-#include "engine/survey.h"
+#include "engine/front/survey.h"
 
 #include "base/log.h"
 

@@ -1,4 +1,4 @@
-#include "engine/stepper.h"
+#include "engine/worker/stepper.h"
 
 #include "base/error.h"
 #include "engine/requests.h"

@@ -1,7 +1,7 @@
-#include "engine/drafter.h"
+#include "engine/front/drafter.h"
 
 #include "base/log.h"
-#include "engine/survey.h"
+#include "engine/front/survey.h"
 #include "text/tokenizer.h"
 
 namespace inspan {

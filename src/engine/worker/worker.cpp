@@ -1,4 +1,4 @@
-#include "engine/worker.h"
+#include "engine/worker/worker.h"
 
 #include <fcntl.h>
 #include <malloc.h>
@@ -8,11 +8,11 @@
 #include <csignal>
 
 #include "base/strings.h"
-#include "engine/checked_devices.h"
-#include "engine/handshake.h"
-#include "engine/probe_cache.h"
-#include "engine/ranks.h"
-#include "engine/stepper.h"
+#include "engine/worker/checked_devices.h"
+#include "engine/worker/handshake.h"
+#include "engine/worker/probe_cache.h"
+#include "engine/worker/ranks.h"
+#include "engine/worker/stepper.h"
 #include "formats/ggml_log.h"
 #include "hosts/cluster.h"
 #include "hosts/connection.h"

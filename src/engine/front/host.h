@@ -1,7 +1,7 @@
 // The devices of a replica's hosts as a Topology, measured or not.
 #pragma once
 
-#include "engine/replica.h"
+#include "engine/front/replica.h"
 #include "topology/topology.h"
 
 namespace inspan {

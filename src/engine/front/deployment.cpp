@@ -1,14 +1,14 @@
-#include "engine/deployment.h"
+#include "engine/front/deployment.h"
 
 #include <numeric>
 #include <set>
 
 #include "base/log.h"
 #include "base/strings.h"
-#include "engine/backends.h"
-#include "engine/host.h"
+#include "engine/front/backends.h"
+#include "engine/front/host.h"
+#include "engine/front/survey.h"
 #include "engine/path_trial.h"
-#include "engine/survey.h"
 #include "engine/timeline.h"
 #include "engine/weight_transfer.h"
 #include "kernels/matrix.h"

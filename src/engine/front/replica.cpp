@@ -1,4 +1,4 @@
-#include "engine/replica.h"
+#include "engine/front/replica.h"
 
 #include <numeric>
 #include <set>

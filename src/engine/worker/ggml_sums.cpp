@@ -1,4 +1,4 @@
-#include "engine/ggml_sums.h"
+#include "engine/worker/ggml_sums.h"
 
 #include <cmath>
 
@@ -47,9 +47,9 @@ public:
     GgmlTester(const PathTrial& trial, ggml_backend_t backend)
         : trial_(trial), backend_(backend), jury_(trial) {}
 
-    GgmlSums choose(DeviceReducer* reducer) {
+    GgmlSums choose(DeviceReducer* reducer, bool narrows) {
         if (!jury_.all_agree(backend_ != nullptr)) return {};
-        GgmlSums sums{.narrows = trial_.wire != Wire::f32};
+        GgmlSums sums{.narrows = narrows};
         // The devices' own sums would undo a wire that is narrower still.
         if (trial_.wire == Wire::q8 && trial_.spans_hosts()) return sums;
         allocate(sums.narrows);
@@ -165,8 +165,9 @@ private:
 
 }  // namespace
 
-GgmlSums choose_ggml_sums(const PathTrial& trial, ggml_backend_t backend, DeviceReducer* reducer) {
-    return trial.stage.size() == 1 ? GgmlSums() : GgmlTester(trial, backend).choose(reducer);
+GgmlSums choose_ggml_sums(const PathTrial& trial, ggml_backend_t backend, DeviceReducer* reducer,
+                          bool narrows) {
+    return trial.stage.size() == 1 ? GgmlSums() : GgmlTester(trial, backend).choose(reducer, narrows);
 }
 
 }  // namespace inspan

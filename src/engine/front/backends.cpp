@@ -1,4 +1,4 @@
-#include "engine/backends.h"
+#include "engine/front/backends.h"
 
 #include "backend/cuda/executor.h"
 #include "base/error.h"

@@ -1,8 +1,8 @@
-#include "engine/ranks.h"
+#include "engine/worker/ranks.h"
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "engine/handshake.h"
+#include "engine/worker/handshake.h"
 
 namespace inspan {
 namespace {

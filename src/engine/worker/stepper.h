@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "base/json.h"
-#include "engine/step.h"
+#include "engine/worker/step.h"
 #include "sharding/plan.h"
 
 namespace inspan {

@@ -1,7 +1,7 @@
 // Starts workers, and has them find their hosts' devices.
 #pragma once
 
-#include "engine/replica.h"
+#include "engine/front/replica.h"
 
 namespace inspan {
 

@@ -1,9 +1,9 @@
-#include "engine/rank.h"
+#include "engine/worker/rank.h"
 
 #include "backend/cpu/executor.h"
 #include "backend/cuda/executor.h"
-#include "engine/cuda_sums.h"
-#include "engine/ggml_sums.h"
+#include "engine/worker/cuda_sums.h"
+#include "engine/worker/ggml_sums.h"
 #include "sharding/float_memory.h"
 #include "sharding/shard.h"
 
@@ -22,8 +22,7 @@ Rank::Rank(const ModelFile& model, const Plan& plan, int index, Device device, M
 
 void Rank::load(const PathTrial& trial, ggml_backend_t backend, DeviceReducer* reducer, double deadline_s) {
     if (plan_.tp() > 1) Jury(trial).check_host_path();
-    GgmlSums sums = choose_ggml_sums(trial, backend, reducer);
-    sums.narrows = sums.narrows && plan_.ep == 1;
+    GgmlSums sums = choose_ggml_sums(trial, backend, reducer, plan_.narrows_on_ggml());
     busy_ = true;
     bind_thread(device_);
     interpreter_.emplace(Assignment{model_, graph_, heartbeat_}, plan_,
