@@ -74,7 +74,7 @@ def test_every_step_passes(kit: Path) -> None:
     # Software Vulkan would take a minute to compile its shaders.
     assert results.pop("ggml") == "skipped"
     assert code == 0 and set(results.values()) == {"pass"}, report
-    steps = "kernels tests check check-two-ranks memcheck racecheck-links probe kernel-bench"
+    steps = "kernels tests check check-two-ranks check-gpt-oss memcheck racecheck-links probe kernel-bench"
     assert results.keys() >= {*steps.split(), "tiny-1gpu-1seq-cuda", "tiny_q8-1gpu-32seq-llama.cpp"}
     rates = {
         engine: [float(figure) for figure in figures.replace("%", "").split()]

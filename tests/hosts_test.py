@@ -136,6 +136,15 @@ def test_every_split_gives_the_logits_of_one_device(rig, split, expected_logits,
     assert '"b:cpu0"' in assert_logits(rig, split, expected_logits, tmp_path).stdout
 
 
+# A rank's slices of these have several ranges of rows or columns, and there are scales and a second RoPE.
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_moe"])
+def test_another_host_is_sent_all_of_its_slices(rig, cli, tmp_path, family):
+    rig.model = shutil.copy(Path(__file__).parent / f"reference/families/{family}.gguf", rig.model.parent)
+    cli(f"run {rig.model} --devices cpu {PROMPT} -n 4 --logits-out", tmp_path / "one")
+    expected = array.array("f", (tmp_path / "one").read_bytes())
+    assert "sent " in assert_logits(rig, "--devices cpu --tp 2 --ep 1", expected, tmp_path).stderr
+
+
 def test_weights_are_sent_once_and_damaged_ones_again(rig, expected_logits, tmp_path):
     assert "sent " in rig.run("--devices cpu --pp 2 -n 1 --json").stderr
     assert "sent " not in rig.run("--devices cpu --pp 2 -n 1 --json").stderr

@@ -1,7 +1,10 @@
 """Models with windows or recurrent layers resume chats and take back draft tokens, to the same answers."""
 
+import os
+import signal
+
 import pytest
-from serving import REFERENCE, Server
+from serving import REFERENCE, Server, joined
 
 FAMILIES = REFERENCE / "families"
 SYSTEM = {"role": "system", "content": "Answer in the manner of a sailor. " * 3}
@@ -37,6 +40,18 @@ def test_later_chats_resume_at_the_snapshots_of_an_earlier_one(model):
     for answer, expected in zip((first, turn, other), computed, strict=True):
         assert cached(expected) == 0
         assert logprobs(answer)[:10] == pytest.approx(logprobs(expected)[:10], abs=0.01)
+
+
+@pytest.mark.parametrize("model", ["gemma3", "qwen3_5"])
+def test_an_answer_is_replayed_after_its_worker_dies(model):
+    options = {"seed": 1, "max_tokens": 900, "extra_body": {"ignore_eos": True}}
+    with Server(FAMILIES / model, OPTIONS) as server:
+        worker = server.replica()["process"]
+        stream = server.chat("hi", stream=True, **options)
+        chunks = [next(stream) for _ in range(3)]
+        os.kill(worker, signal.SIGKILL)
+        assert joined([*chunks, *stream]) == server.chat("hi", **options).choices[0].message.content
+        assert server.replica()["restarts"] == 1
 
 
 # Both draw with the same noise, so at this temperature two random models often agree.
