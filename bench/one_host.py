@@ -1,18 +1,19 @@
 #!/usr/bin/env python3
-"""Compares inspan with a natively built llama.cpp on the same cores, and measures inspan's peak memory.
+"""Compares inspan with natively built peers on the same cores, and measures inspan's peak memory.
 
 Runs alternate, because a shared machine drifts; each ratio is the median over the rounds.
 """
 
 import argparse
 import json
+import re
 import shlex
 import statistics
 import subprocess
 import time
 from pathlib import Path
 
-INSPAN = Path(__file__).resolve().parent.parent / "build" / "inspan"
+from peers import INSPAN, output_of
 
 
 def peak_bytes(process_id: int) -> int:
@@ -43,20 +44,23 @@ def run_inspan(model: str, options: list[str]) -> dict[str, float]:
     return rates | {"held": held, "peak": sum(peaks.values())}
 
 
-def run_peer(program: str, model: str, threads: int, prompt: int, output: int) -> dict[str, float]:
-    """The peer's better result with and without its fused attention, for each phase."""
-    sizes = ["-t", str(threads), "-p", str(prompt), "-n", str(output), "-r", "1", "-fa", "0,1"]
-    rows = json.loads(subprocess.check_output([program, "-m", model, "-o", "json", *sizes]))
-    return {
-        "prefill": max(row["avg_ts"] for row in rows if row["n_prompt"] > 0),
-        "decode": max(row["avg_ts"] for row in rows if row["n_gen"] > 0),
-    }
+def run_peers(commands: list[str], model: str, threads: int, prompt: int, output: int) -> dict[str, float]:
+    """The best result of any peer with any of its settings, for each phase."""
+    sizes = ["-m", model, "-t", str(threads), "-p", str(prompt), "-n", str(output), "-r", "1", "-o", "json"]
+    best = {"prefill": 0.0, "decode": 0.0}
+    for command in commands:
+        # ik_llama.cpp prints other lines into its JSON.
+        rows = re.findall(r'"n_gen": (\d+).*?"avg_ts": ([\d.]+)', output_of([*shlex.split(command), *sizes]), re.S)
+        for generated, rate in rows:
+            phase = "decode" if int(generated) > 0 else "prefill"
+            best[phase] = max(best[phase], float(rate))
+    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a GGUF file")
-    parser.add_argument("llama_bench", help="the llama-bench program of a native build")
+    parser.add_argument("peers", nargs="+", help="llama-bench of native builds, each with its flags: 'BIN -fa 0,1'")
     parser.add_argument("--placement", default="--devices cpu:2 --threads 1 --tp 2")
     parser.add_argument("--peer-threads", type=int, default=2)
     parser.add_argument("--prompt-tokens", type=int, default=512)
@@ -69,9 +73,7 @@ def main() -> None:
     ours, theirs = [], []
     for _ in range(arguments.rounds):
         ours.append(run_inspan(arguments.model, options))
-        theirs.append(
-            run_peer(arguments.llama_bench, arguments.model, arguments.peer_threads, prompt, output)
-        )
+        theirs.append(run_peers(arguments.peers, arguments.model, arguments.peer_threads, prompt, output))
 
     for phase in ("prefill", "decode"):
         ratios = [mine[phase] / other[phase] for mine, other in zip(ours, theirs, strict=True)]
