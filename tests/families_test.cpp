@@ -157,7 +157,7 @@ TEST(Families, ArePlannedWithTheModulesThatTheirCheckpointsLeaveWide) {
         std::string types;
         for (const char* name :
              {"output", "blk.0.attn_qkv", "blk.1.attn_q", "blk.3.attn_q", "blk.1.ffn_gate_exps"}) {
-            const TensorSpec& tensor = tensor_named(spec, name + std::string(".weight"));
+            const TensorSpec tensor = tensor_named(spec, name + std::string(".weight"));
             types += tensor.bits > 0 ? "sized " : ggml_type_name(tensor.type) + std::string(" ");
         }
         return types;
