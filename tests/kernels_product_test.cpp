@@ -83,7 +83,7 @@ TEST_P(ProductKernels, MultiplyEveryQuantisedTypeExactly) {
         if (!ggml_is_quantized(type) || ggml_get_type_traits(type)->to_float == nullptr) continue;
         std::vector<float> weights(rows * columns);
         const std::vector<uint8_t> stored = random_blocks(type, weights);
-        for (const int64_t tokens : {1, 7}) {
+        for (const int64_t tokens : {1, 7, 19}) {
             std::vector<float> input(tokens * columns, 127);
             for (int64_t i = 0; i < std::max<int64_t>(tokens - 1, 1) * columns; ++i)
                 if (i % 32 != 0) input[i] = static_cast<float>(random() % 255) - 127;

@@ -12,120 +12,11 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/compact_formats-inl.h"
+#include "kernels/dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace inspan::kernels::HWY_NAMESPACE {
 namespace {
-
-using Quads = Words[panels][8];
-using Totals = Floats[token_tile][panels];
-
-// One block of each row of a strip.
-template <class Format, bool single>  // `single` if it is multiplied by one token
-struct Slab {
-    const std::byte* data;
-
-    HWY_INLINE const void* leads(int panel) const { return data + Format::block_bytes % 4 * panel * lanes; }
-    HWY_INLINE const uint16_t* halves(int panel) const { return static_cast<const uint16_t*>(leads(panel)); }
-    HWY_INLINE const uint32_t* words(int panel) const {
-        return reinterpret_cast<const uint32_t*>(data + Format::block_bytes % 4 * strip_rows) + panel * lanes;
-    }
-
-    // At one token's pace the prefetcher of Zen 4 keeps ahead, provided that it sees each line touched in
-    // order. Requests of ours only get in its way, but for one that has a page's address translated in time.
-    // It falls behind at a batch's pace, and that of Zen 3, which has no AVX-512, at any.
-    static constexpr bool touches = single && lanes == 16;
-
-    template <int parts = 1>
-    HWY_INLINE void fetch(int part = 0) const {
-        constexpr int bytes = Format::block_bytes * strip_rows / parts;
-        if (touches && part == 0) prefetch_to_second_level(data + 32 * kibibyte);
-        UNROLLED for (int offset = 0; offset < bytes; offset += 64) {
-            const std::byte* line = data + part * bytes + offset;
-            if (touches) {
-                [[maybe_unused]] const char touched = *reinterpret_cast<const volatile char*>(line);
-            } else {
-                prefetch_to_second_level(line + 16 * kibibyte);
-            }
-        }
-    }
-};
-
-// Has the sum worked out here. The compiler would put it off, and run out of registers for its terms.
-HWY_INLINE Ints settled(Ints sum) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2
-    asm volatile("" : "+v"(sum.raw));
-#endif
-    return sum;
-}
-
-HWY_INLINE Ints broadcast_word(const void* source) {
-    int32_t value = 0;
-    std::memcpy(&value, source, sizeof value);
-    return hn::Set(i32, value);
-}
-
-// With blocks of 32, a token's products and their conversion form one long chain. With a single panel, AVX2
-// keeps its units busy only if the chains of a band of tokens are interleaved.
-constexpr int full_band = panels == 1 && !has_quad_dot ? 4 : 1;
-
-template <int size>
-using Band = std::integral_constant<int, size>;
-
-// Calls visit(first token, band).
-template <bool single>
-HWY_INLINE void for_bands(int64_t tokens, auto visit) {
-    int64_t t = 0;
-    if constexpr (!single && full_band > 1) {
-        for (; t + full_band <= tokens; t += full_band) visit(t, Band<full_band>());
-    }
-    for (; t < tokens; ++t) visit(t, Band<1>());
-}
-
-// Sums of products of bytes, for a band of tokens. With VNNI a lane holds one sum. Without, it holds two of
-// 16 bits, which may wrap around on the way, provided that they fit in the end. `in_order` keeps the compiler
-// from regrouping the terms.
-template <int band, bool in_order = (full_band > 1)>
-struct Dots {
-    Ints sums[band][panels];
-
-    HWY_INLINE void start(int token, Ints value) { UNROLLED for (Ints& sum : sums[token]) sum = value; }
-
-    // Adds the products of `count` quads, from `first` on, with the inputs' values from `base` on.
-    template <int count, class Input>
-    HWY_INLINE void add(const Quads& quads, int first, const Input* input, int base = 0) {
-        UNROLLED for (int q = first; q < first + count; ++q) {
-            UNROLLED for (int t = 0; t < band; ++t) {
-                const auto bytes = hn::BitCast(i8, broadcast_word(input[t].values + base + 4 * q));
-                UNROLLED for (int p = 0; p < panels; ++p) {
-                    add_quad(hn::BitCast(u8, quads[p][q]), bytes, sums[t][p]);
-                    if constexpr (in_order) sums[t][p] = settled(sums[t][p]);
-                }
-            }
-        }
-    }
-
-    // Without VNNI, both halves of each lane of `scale` hold it.
-    HWY_INLINE Ints scaled(int token, int panel, Ints scale) const {
-        if constexpr (has_quad_dot) return hn::Mul(sums[token][panel], scale);
-        return hn::WidenMulPairwiseAdd(i32, hn::BitCast(i16, sums[token][panel]), hn::BitCast(i16, scale));
-    }
-
-    HWY_INLINE Floats total(int token, int panel) const {
-        return hn::ConvertTo(f32,
-                             has_quad_dot ? sums[token][panel] : scaled(token, panel, hn::Set(i32, 0x10001)));
-    }
-
-private:
-    static HWY_INLINE void add_quad(hn::Vec<decltype(u8)> weights, hn::Vec<decltype(i8)> bytes, Ints& sum) {
-        if constexpr (has_quad_dot) {
-            sum = hn::SumOfMulQuadAccumulate(i32, weights, bytes, sum);
-        } else {
-            const auto pairs = hn::SatWidenMulPairwiseAdd(i16, weights, bytes);
-            sum = hn::BitCast(i32, hn::Add(hn::BitCast(i16, sum), pairs));
-        }
-    }
-};
 
 // Less its offset, no plane's quad exceeds 16, so that half a block fits 16 bits: 16 × 16 × 127 < 32768.
 template <class Weights>
@@ -281,7 +172,11 @@ struct Blocks256 {
         }
         Sums sums;
         add_groups(slab, headers, input, tokens, sums);
+        add_sums(headers, input, tokens, sums, totals);
+    }
 
+    static HWY_INLINE void add_sums(const Headers& headers, const Input* input, int64_t tokens,
+                                    const Sums& sums, Totals& totals) {
         constexpr int pair_count = 4 * Format::scales_in_group;
         hn::Vec<decltype(i16)> offsets[panels][pair_count];
         UNROLLED for (int p = 0; p < panels; ++p) {
@@ -304,6 +199,58 @@ struct Blocks256 {
         }
     }
 };
+
+// With a single panel, every product needs a load of its token's quad, and those loads set the pace. Two
+// strips share them, if their weights are unpacked into the first-level cache. That pays where runs are long.
+template <class Format>
+struct PairedBlocks256 : Blocks256<Format> {
+    using Strip = Blocks256<Format>;
+    using Input = ByteBlock256;
+    static constexpr int64_t least_tokens = 16;
+
+    struct Unpacked {
+        typename Strip::Headers headers[2];
+        Words quads[8][2][8];  // by group and strip
+        Ints scales[8][2];
+
+        HWY_INLINE void read(int strip, Slab<Format, false> slab) {
+            static_assert(Format::planes == 1 && Format::scales_in_group == 1);
+            slab.fetch();
+            headers[strip][0] = Format::header(slab.words(0), slab.halves(0));
+            UNROLLED for (int group = 0; group < 8; ++group) {
+                Format::template unpack<0>(slab.words(0), group, quads[group][strip]);
+                scales[group][strip] = Strip::template scale_of<0>(headers[strip][0], group);
+            }
+        }
+    };
+
+    static HWY_INLINE void add_blocks(const Unpacked& weights, const Input* input, int64_t tokens,
+                                      Totals (&totals)[2]) {
+        typename Strip::Sums sums[2];
+        for_bands<false>(tokens, [&]<int band>(int64_t first, Band<band>) INLINED {
+            UNROLLED for (int t = 0; t < band; ++t) sums[0][first + t][0] = sums[1][first + t][0] =
+                hn::Zero(i32);
+            for (int group = 0; group < 8; ++group) {
+                UNROLLED for (int q = 0; q < 8; q += Strip::run) {
+                    Dots<band, true, 2> dots;
+                    UNROLLED for (int t = 0; t < band; ++t) dots.start(t, hn::Zero(i32));
+                    dots.template add<Strip::run>(weights.quads[group], q, input + first, 32 * group);
+                    UNROLLED for (int t = 0; t < band; ++t) {
+                        UNROLLED for (int strip = 0; strip < 2; ++strip) {
+                            Ints& sum = sums[strip][first + t][0];
+                            sum = hn::Add(sum, dots.scaled(t, strip, weights.scales[group][strip]));
+                        }
+                    }
+                }
+            }
+        });
+        for (int strip = 0; strip < 2; ++strip)
+            Strip::add_sums(weights.headers[strip], input, tokens, sums[strip], totals[strip]);
+    }
+};
+
+template <class Format>
+using LongRuns256 = std::conditional_t<(full_band > 1), PairedBlocks256<Format>, Blocks256<Format>>;
 
 template <class Stored>
 struct FloatBlocks {
@@ -338,42 +285,82 @@ struct FloatBlocks {
 // SSE2 is too rare to be worth their time to compile.
 constexpr bool has_single_kernels = HWY_TARGET != HWY_SSE2;
 
+// Where the products of some rows with a tile of tokens go.
+struct Results {
+    float* output;
+    int64_t stride;
+    int64_t rows_left;
+    float scale;
+
+    HWY_INLINE void store(const Totals& totals, int64_t tokens, int strip = 0) const {
+        for (int64_t t = 0; t < tokens; ++t) {
+            for (int p = 0, row = strip * strip_rows; p < panels && row < rows_left; ++p, row += lanes)
+                hn::StoreN(hn::Mul(totals[t][p], hn::Set(f32, scale)), f32, output + t * stride + row,
+                           rows_left - row);
+        }
+    }
+};
+
+HWY_INLINE void clear(Totals& totals, int64_t tokens) {
+    for (int64_t t = 0; t < tokens; ++t) {
+        UNROLLED for (Floats& total : totals[t]) total = hn::Zero(f32);
+    }
+}
+
 // For one token, the loops over tokens fall away, and the sums stay in registers.
 template <class Kernel, bool single>
 HWY_NOINLINE void multiply_tile(const std::byte* strip, int64_t blocks,
                                 const typename Kernel::Input* HWY_RESTRICT input, int64_t tokens,
-                                float* HWY_RESTRICT output, int64_t output_stride, int64_t rows_left,
-                                float scale) {
+                                const Results& results) {
     if constexpr (single) tokens = 1;
     Totals totals;
-    for (int64_t t = 0; t < tokens; ++t) {
-        UNROLLED for (Floats& total : totals[t]) total = hn::Zero(f32);
-    }
+    clear(totals, tokens);
     for (int64_t block = 0; block < blocks; ++block, strip += Kernel::Format::block_bytes * strip_rows)
         Kernel::template add_block<single>({strip}, input + block * tokens, tokens, totals);
-    for (int64_t t = 0; t < tokens; ++t) {
-        for (int p = 0; p < panels && p * lanes < rows_left; ++p) {
-            hn::StoreN(hn::Mul(totals[t][p], hn::Set(f32, scale)), f32,
-                       output + t * output_stride + p * lanes, rows_left - p * lanes);
-        }
+    results.store(totals, tokens);
+}
+
+// A matrix has room for whole groups of rows, so the second strip is always there.
+template <class Kernel>
+HWY_NOINLINE void multiply_pair(const std::byte* strips, int64_t blocks,
+                                const typename Kernel::Input* HWY_RESTRICT input, int64_t tokens,
+                                const Results& results) {
+    Totals totals[2];
+    for (Totals& own : totals) clear(own, tokens);
+    for (int64_t block = 0; block < blocks; ++block) {
+        typename Kernel::Unpacked weights;
+        for (int strip = 0; strip < 2; ++strip)
+            weights.read(strip,
+                         {strips + (strip * blocks + block) * Kernel::Format::block_bytes * strip_rows});
+        Kernel::add_blocks(weights, input + block * tokens, tokens, totals);
     }
+    for (int strip = 0; strip < 2; ++strip) results.store(totals[strip], tokens, strip);
 }
 
 template <class Kernel>
 void multiply_with(const Matrix& matrix, const Activations& input, Range rows, float* output,
                    int64_t stride) {
     using Input = typename Kernel::Input;
+    auto batch = multiply_tile<Kernel, false>;
+    auto one = multiply_tile<Kernel, has_single_kernels>;
+    int64_t step = strip_rows;
+    if constexpr (requires { Kernel::least_tokens; }) {
+        if (input.tokens >= Kernel::least_tokens) {
+            batch = one = multiply_pair<Kernel>;
+            step *= 2;
+        }
+    }
     const Bytes row_bytes = matrix.row_bytes();
     const int64_t blocks = divide_up(matrix.columns, Input::size);
     // The tokens that one pass over the weights serves should stay in the second-level cache.
     const int64_t pass = round_up(384 * kibibyte / (blocks * Bytes{sizeof(Input)}) + 1, token_tile);
     for (int64_t first = 0; first < input.tokens; first += pass) {
-        for (int64_t row = rows.begin; row < rows.end; row += strip_rows) {
+        for (int64_t row = rows.begin; row < rows.end; row += step) {
             for (int64_t token = first; token < std::min(first + pass, input.tokens); token += token_tile) {
-                const auto tile = input.tile_size(token) == 1 ? multiply_tile<Kernel, has_single_kernels>
-                                                              : multiply_tile<Kernel, false>;
-                tile(matrix.data + row * row_bytes, blocks, input.tile<Input>(token), input.tile_size(token),
-                     output + token * stride + row, stride, rows.end - row, matrix.scale);
+                const int64_t tokens = input.tile_size(token);
+                (tokens == 1 ? one : batch)(
+                    matrix.data + row * row_bytes, blocks, input.tile<Input>(token), tokens,
+                    {output + token * stride + row, stride, rows.end - row, matrix.scale});
             }
         }
     }
@@ -413,8 +400,8 @@ auto kernel_for(ggml_type type) {
         case GGML_TYPE_NVFP4: return &multiply_with<HalvedBlocks32>;
         case GGML_TYPE_Q2_K: return &multiply_with<Blocks256<Q2_K>>;
         case GGML_TYPE_Q3_K: return &multiply_with<Blocks256<Q3_K>>;
-        case GGML_TYPE_Q4_K: return &multiply_with<Blocks256<Q4_K>>;
-        case GGML_TYPE_Q5_K: return &multiply_with<Blocks256<Q5_K>>;
+        case GGML_TYPE_Q4_K: return &multiply_with<LongRuns256<Q4_K>>;
+        case GGML_TYPE_Q5_K: return &multiply_with<LongRuns256<Q5_K>>;
         case GGML_TYPE_Q6_K: return &multiply_with<Blocks256<Q6_K>>;
         case GGML_TYPE_IQ1_S: return &multiply_with<Blocks256<IQ1_S>>;
         case GGML_TYPE_IQ1_M: return &multiply_with<Blocks256<IQ1_M>>;
