@@ -50,7 +50,9 @@ def run_peers(commands: list[str], model: str, threads: int, prompt: int, output
     best = {"prefill": 0.0, "decode": 0.0}
     for command in commands:
         # ik_llama.cpp prints other lines into its JSON.
-        rows = re.findall(r'"n_gen": (\d+).*?"avg_ts": ([\d.]+)', output_of([*shlex.split(command), *sizes]), re.S)
+        rows = re.findall(
+            r'"n_gen": (\d+).*?"avg_ts": ([\d.]+)', output_of([*shlex.split(command), *sizes]), re.S
+        )
         for generated, rate in rows:
             phase = "decode" if int(generated) > 0 else "prefill"
             best[phase] = max(best[phase], float(rate))
@@ -60,7 +62,9 @@ def run_peers(commands: list[str], model: str, threads: int, prompt: int, output
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a GGUF file")
-    parser.add_argument("peers", nargs="+", help="llama-bench of native builds, each with its flags: 'BIN -fa 0,1'")
+    parser.add_argument(
+        "peers", nargs="+", help="llama-bench of native builds, each with its flags: 'BIN -fa 0,1'"
+    )
     parser.add_argument("--placement", default="--devices cpu:2 --threads 1 --tp 2")
     parser.add_argument("--peer-threads", type=int, default=2)
     parser.add_argument("--prompt-tokens", type=int, default=512)
