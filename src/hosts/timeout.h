@@ -9,6 +9,6 @@ namespace inspan {
 
 // Empty if `ask` has not returned in time. It then goes on, on a thread of its own, so it must own all that
 // it uses.
-std::optional<std::string> answer_within(double limit_s, std::function<std::string()> ask);
+std::optional<std::string> answer_within(double timeout_s, std::function<std::string()> ask);
 
 }  // namespace inspan

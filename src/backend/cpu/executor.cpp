@@ -36,10 +36,11 @@ public:
           experts_(assignment, step_.weights, step_.threads,
                    {prepared_, pages_.take(memory_.grouped_bytes), take_floats(memory_.channel_bytes),
                     take_floats(memory_.channel_bytes)}) {
-        float* const values = take_floats(memory_.values.bytes());
+        std::byte* const values = pages_.take(memory_.values.bytes());
         for (ValueId id = 0; id < graph_.size(); ++id)
-            step_.values.push_back(graph_[id].width > 0 ? values + memory_.values.offset(id) / sizeof(float)
-                                                        : nullptr);
+            step_.values.push_back(graph_[id].width > 0
+                                       ? reinterpret_cast<float*>(values + memory_.values.offset(id))
+                                       : nullptr);
         for (const Range nodes : graph_.segments) segments_.push_back(lower(nodes));
     }
 

@@ -96,6 +96,7 @@ void GgmlInputs::set(const Batch& batch) const {
     set_values(ring_cells, in_rings);
     for (const auto& [growth, tensor] : growths) {
         std::vector<float> factors;
+        factors.reserve(all_positions.size());
         for (const int32_t position : all_positions) factors.push_back(growth.at(position));
         set_values(tensor, factors);
     }

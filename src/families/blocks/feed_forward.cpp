@@ -42,8 +42,8 @@ Weight declare_experts(Builder& model, const ExpertWeights& axes, const std::str
 
 std::optional<Weight> declare_choice_bias(Builder& model, const MixtureForm& form) {
     if (!model.has("exp_probs_b.bias", form.has_choice_bias)) return std::nullopt;
-    const Weight bias = model.vector({"exp_probs_b.bias", "mlp.gate.e_score_correction_bias", ""},
-                                     Role::choice_bias, whole(form.routing.count));
+    Weight bias = model.vector({"exp_probs_b.bias", "mlp.gate.e_score_correction_bias", ""},
+                               Role::choice_bias, whole(form.routing.count));
     for (const std::string block : {"mlp", "block_sparse_moe"})
         model.sources(bias).push_back(
             {model.in_checkpoint(block + ".e_score_correction_bias"), {form.routing.count}});

@@ -66,9 +66,9 @@ std::vector<double> yarn_ramp(Settings& settings, const Rotation& rotation) {
     const bool rounds = settings.flag("rope.scaling.yarn_truncate", true);
     const double first = std::max(0.0, rounds ? std::floor(fast) : fast);
     const double last = std::min(size - 1, rounds ? std::ceil(slow) : slow);
-    std::vector<double> ramp;
-    for (int64_t i = 0; i < rotation.size() / 2; ++i)
-        ramp.push_back(std::clamp((i - first) / std::max(1e-3, last - first), 0.0, 1.0));
+    std::vector<double> ramp(rotation.size() / 2);
+    for (int64_t i = 0; i < std::ssize(ramp); ++i)
+        ramp[i] = std::clamp((i - first) / std::max(1e-3, last - first), 0.0, 1.0);
     return ramp;
 }
 
