@@ -1,0 +1,42 @@
+// Parts the bytes of an answer, as they come, into reasoning, content and tool calls.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace inspan {
+
+struct AnswerEvent {
+    enum class Kind {
+        reasoning,
+        content,
+        call,       // begins a call; the text is the tool's whole name
+        arguments,  // of the latest call; together they are the text of a JSON object
+        call_end,   // the latest call is whole; one that was cut off has none
+    };
+
+    Kind kind;
+    std::string text;
+};
+
+// However the bytes are divided, the events add up to the same answer. No event splits a UTF-8 character, or
+// holds any of a marker or a stop string. No text makes it throw.
+class AnswerParser {
+public:
+    // All is content, as for /v1/completions. AnswerSyntax makes the parsers of chats.
+    explicit AnswerParser(std::vector<std::string> stops);
+    AnswerParser(AnswerParser&&) noexcept;
+    AnswerParser& operator=(AnswerParser&&) noexcept;
+    ~AnswerParser();
+
+    // `last` releases all that was held back in case it began a marker or a stop string.
+    std::vector<AnswerEvent> add(std::string_view piece, bool last);
+
+    bool has_stopped() const;
+    // How many of the latest bytes are held back, or were cut off by a stop string.
+    size_t withheld() const;
+};
+
+}  // namespace inspan

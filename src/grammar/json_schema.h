@@ -1,0 +1,48 @@
+// Compiles a JSON schema into grammar rules.
+#pragma once
+
+#include <memory>
+
+#include "base/ordered_json.h"
+#include "grammar/gbnf.h"
+
+namespace inspan {
+
+// How values are spelt. Gemma 4 has its own mark around strings, inside which nothing is escaped, and leaves
+// keys bare.
+struct JsonStyle {
+    std::string quote = "\"";
+    bool bare_keys = false;
+};
+
+// Throws bad_input for a schema that is malformed, too large or fits nothing, and under `strict` for a
+// keyword that cannot be enforced. Errors begin with `origin`. `grammar` and `schema` must outlive this.
+class SchemaCompiler {
+public:
+    struct Property {
+        std::string name;
+        const OrderedJson* schema;
+        bool required;
+    };
+
+    SchemaCompiler(Gbnf& grammar, const OrderedJson& schema, std::string origin, bool strict,
+                   JsonStyle style = {});
+    ~SchemaCompiler();
+
+    // `part` is the schema or lies inside it. Each gives an expression with no space around it.
+    std::string value(const OrderedJson& part);
+    // For syntaxes that write strings with no quotes or escapes: such a string followed by `end`. It is empty
+    // if `part` allows no string.
+    std::string bare_string_through(const OrderedJson& part, std::string_view end);
+    // As value(), without strings. It is empty if `part` allows nothing else.
+    std::string other_than_string(const OrderedJson& part);
+
+    // The named properties of the schema itself, in order, through any $ref and allOf.
+    std::vector<Property> properties();
+
+private:
+    class State;
+    std::unique_ptr<State> state_;
+};
+
+}  // namespace inspan

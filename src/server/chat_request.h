@@ -1,0 +1,19 @@
+// A request for a chat's next message, as every dialect of the API is translated to it.
+#pragma once
+
+#include "chat/answer/answer_rules.h"
+#include "text/sampler.h"
+
+namespace inspan {
+
+struct ChatRequest {
+    Conversation conversation;  // its tools are what the model is shown
+    AnswerRules rules;
+    Sampling sampling;
+    int64_t max_tokens = INT32_MAX;
+    int64_t choices = 1;
+    bool ignores_end = false;
+    std::vector<Token> stop_tokens;  // beside the model's own
+};
+
+}  // namespace inspan
