@@ -3,6 +3,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
+  - anthropic=1.4.0
+  - jsonschema=4.26.0
   - openai=2.29.0
   - openssh=10.2p1
   - pytest=9.1.1
