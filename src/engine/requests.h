@@ -28,16 +28,26 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Draft, request, tokens)
 struct Request {
     RequestId id = 0;
     std::vector<Token> prompt;
-    int64_t max_tokens = 0;  // still to come
+    int64_t max_tokens = 0;  // still to come; with 0, the one Output has `no_token` and ends by its length
     std::vector<Token> stop_tokens;
     Sampling sampling;
     bool return_logits = false;
     int64_t generated = 0;  // tokens at the end of `prompt` that an earlier worker produced
     Drafting drafting;
     std::vector<int64_t> boundaries;  // as in Job
+    int prompt_logprobs = -1;         // as Sampling::logprobs, for the prompt's tokens
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Request, id, prompt, max_tokens, stop_tokens, sampling, return_logits,
-                                   generated, drafting, boundaries)
+                                   generated, drafting, boundaries, prompt_logprobs)
+
+// For each token of a prompt after the first: itself and then the likeliest, as in Choice.
+struct PromptLogprobs {
+    std::vector<std::vector<TokenLogit>> tokens;
+};
+void to_json(Json& json, const PromptLogprobs& logprobs);
+void from_json(const Json& json, PromptLogprobs& logprobs);
+
+constexpr Token no_token = -1;
 
 struct Output {
     RequestId request = 0;
@@ -47,10 +57,11 @@ struct Output {
     std::vector<TokenLogit> logprobs;  // as in Choice
     int64_t cached = 0;                // tokens of the prompt that were found in the pool
     bool drafted = false;
-    int64_t wanted_drafts = 0;  // if any, the request waits for a Draft
+    int64_t wanted_drafts = 0;       // if any, the request waits for a Draft
+    PromptLogprobs prompt_logprobs;  // with the first output, if they were asked for
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Output, request, token, finish, logits, logprobs, cached, drafted,
-                                   wanted_drafts)
+                                   wanted_drafts, prompt_logprobs)
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PoolUsage, running, waiting, held_cells, cached_cells, preemptions)
 

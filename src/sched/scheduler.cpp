@@ -8,7 +8,13 @@ namespace inspan {
 
 int64_t Scheduler::Sequence::pending() const {
     if (extent == nullptr || drawing || held || std::ssize(tokens) > extent->cells.size()) return 0;
-    return std::ssize(tokens) - std::ssize(extent->tokens);
+    const int64_t position = std::ssize(extent->tokens);
+    return unscored.empty() ? std::ssize(tokens) - position : std::max<int64_t>(unscored.begin - position, 1);
+}
+
+// The last token always runs, because its logits are needed.
+std::span<const Token> Scheduler::Sequence::reusable() const {
+    return std::span(tokens).first(unscored.empty() ? tokens.size() - 1 : unscored.begin);
 }
 
 Scheduler::Scheduler(SchedulerLimits limits)
@@ -32,6 +38,7 @@ void Scheduler::add(Job job) {
     Sequence& sequence = sequences_.emplace(id, Sequence{std::move(job)}).first->second;
     sequence.snapshots_at =
         choose_boundaries(std::ssize(sequence.tokens), sequence.boundaries, few_tokens(limits_.page_cells));
+    if (sequence.scores_prompt) sequence.unscored = {0, std::ssize(sequence.tokens) - 1};
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -86,10 +93,9 @@ void Scheduler::admit() {
 bool Scheduler::waits_for_prefix(const Sequence& sequence) {
     for (const auto& [id, other] : sequences_) {
         if (other.pending() <= 1) continue;
-        const int64_t common = common_start(other.tokens, sequence.tokens);
+        const int64_t common = common_start(other.tokens, sequence.reusable());
         if (common - std::ssize(other.extent->tokens) <= tokens_worth_a_wait()) continue;
-        states_.expect_fork(id, std::min(common, std::ssize(sequence.tokens) - 1),
-                            few_tokens(limits_.page_cells));
+        states_.expect_fork(id, common, few_tokens(limits_.page_cells));
         return true;
     }
     return false;
@@ -103,14 +109,13 @@ bool Scheduler::place(Sequence& sequence) {
     for (const auto& [id, other] : sequences_) {
         if (other.extent != nullptr) costs[other.extent->arena] += divide_up(limits_.page_cells, 2);
     }
-    const std::span<const Token> tokens = sequence.tokens;
+    const std::span<const Token> tokens = sequence.reusable();
     int64_t best = -1;
     int64_t fork = 0;
     KvPool::Match best_match;
     for (int64_t arena = 0; arena < limits_.arenas; ++arena) {
         if (pool_.spare_cells(arena) < cells || !states_.has_room(arena)) continue;
-        // The last token always runs, because its logits are needed.
-        KvPool::Match match = pool_.best_match(arena, tokens.first(tokens.size() - 1));
+        KvPool::Match match = pool_.best_match(arena, tokens);
         const int64_t in_pages = match.tokens;
         if (const int64_t resumable = states_.resumable(arena, tokens.first(in_pages)); resumable < in_pages)
             match = pool_.best_match(arena, tokens.first(resumable));
@@ -133,32 +138,50 @@ bool Scheduler::place(Sequence& sequence) {
     return true;
 }
 
+void Scheduler::add_run(Sequence& sequence, Run run, std::span<const Token> tokens, Batch& batch) const {
+    Extent& extent = *sequence.extent;
+    run.first_cell = extent.cells.begin;
+    sequence.drawing = run.position + run.tokens >= std::ssize(sequence.tokens);
+    run.wants_logits = run.wants_logits || sequence.drawing;
+    batch.runs.push_back(run);
+    batch.tokens.insert(batch.tokens.end(), tokens.begin(), tokens.end());
+    extent.tokens.insert(extent.tokens.end(), tokens.begin(), tokens.end());
+    sequence.last_step = steps_;
+}
+
+// A run has logits only for its last token, so each of these is a run of its own.
+void Scheduler::issue_scored(Sequence& sequence, int64_t tokens, Batch& batch) {
+    const auto next = std::span(sequence.tokens).subspan(sequence.unscored.begin, tokens);
+    states_.reserve_ring(sequence.id, tokens, batch.ring_copies);
+    for (Run run : states_.advance(sequence.id, next)) {
+        const int64_t end = run.position + std::exchange(run.tokens, 1);
+        run.wants_logits = true;
+        for (; run.position < end; ++run.position, run.state_from = run.state_to)
+            add_run(sequence, run, std::span(sequence.tokens).subspan(run.position, 1), batch);
+        sequence.unscored.begin = end;
+    }
+}
+
 // `drafts` is the most draft tokens that may follow.
 void Scheduler::issue(Sequence& sequence, int64_t tokens, int64_t drafts, Batch& batch) {
     if (tokens == sequence.pending() && batch.outputs() == limits_.outputs) --tokens;
     if (tokens == 0) return;
-    Extent& extent = *sequence.extent;
+    const Extent& extent = *sequence.extent;
     const int64_t position = std::ssize(extent.tokens);
+    if (!sequence.unscored.empty() && position == sequence.unscored.begin)
+        return issue_scored(sequence, std::min(1 + drafts, sequence.unscored.size()), batch);
     drafts = std::min({drafts, std::ssize(sequence.drafts), sequence.tokens_left - 1,
                        extent.cells.size() - position - tokens});
-    const auto add = [&](Run run, std::span<const Token> its_tokens) {
-        run.first_cell = extent.cells.begin;
-        run.wants_logits = sequence.drawing = run.position + run.tokens >= std::ssize(sequence.tokens);
-        batch.runs.push_back(run);
-        batch.tokens.insert(batch.tokens.end(), its_tokens.begin(), its_tokens.end());
-        extent.tokens.insert(extent.tokens.end(), its_tokens.begin(), its_tokens.end());
-        sequence.last_step = steps_;
-    };
     const std::span<const Token> all = sequence.tokens;
     states_.reserve_ring(sequence.id, tokens + drafts, batch.ring_copies);
     for (const Run& run : states_.advance(sequence.id, all.subspan(position, tokens)))
-        add(run, all.subspan(run.position, run.tokens));
+        add_run(sequence, run, all.subspan(run.position, run.tokens), batch);
     if (!sequence.drawing || drafts == 0) return;
     for (const Token& token :
          std::span(sequence.drafts).first(std::min(drafts, states_.room_for_drafts(sequence.id)))) {
         const std::optional<Run> run = states_.add_draft(sequence.id, token);
         if (!run) break;
-        add(*run, {&token, 1});
+        add_run(sequence, *run, {&token, 1}, batch);
     }
 }
 
@@ -242,7 +265,9 @@ std::optional<Batch> Scheduler::next() {
     int64_t end = 0;
     for (const Run& run : batch.runs) {
         end += run.tokens;
-        if (run.wants_logits) drawings.push_back({run.request, batch.tokens[end - 1]});
+        if (!run.wants_logits) continue;
+        const bool scores = run.position + run.tokens < std::ssize(sequences_.at(run.request).tokens);
+        drawings.push_back({run.request, batch.tokens[end - 1], scores});
     }
     return batch;
 }
@@ -252,9 +277,11 @@ std::vector<Produced> Scheduler::complete(std::span<const Token> sampled) {
     const std::vector<Drawing>& drawings = in_flight_.front();
     for (size_t i = 0; i < drawings.size(); ++i) {
         const auto found = sequences_.find(drawings[i].request);
-        // All that follows a wrong draft token is void.
-        if (found == sequences_.end() || !found->second.drawing) continue;
+        if (found == sequences_.end()) continue;
         Sequence& sequence = found->second;
+        if (drawings[i].scores) produced.push_back({.request = sequence.id, .draw = i, .scored = true});
+        // All that follows a wrong draft token is void.
+        if (drawings[i].scores || !sequence.drawing) continue;
         sequence.drawing = i + 1 < drawings.size() && drawings[i + 1].request == sequence.id &&
                            drawings[i + 1].input == sampled[i];
         if (sequence.extent != nullptr) {
@@ -268,7 +295,7 @@ std::vector<Produced> Scheduler::complete(std::span<const Token> sampled) {
         const Finish finish = stops                         ? Finish::stop
                               : --sequence.tokens_left == 0 ? Finish::length
                                                             : Finish::not_yet;
-        produced.push_back({sequence.id, sampled[i], finish, sequence.cached, i, sequence.drawing});
+        produced.push_back({sequence.id, sampled[i], finish, sequence.cached, i, sequence.drawing, false});
         if (finish != Finish::not_yet) cancel(sequence.id);
     }
     in_flight_.pop_front();

@@ -17,6 +17,7 @@ struct Job {
     // Rising positions in the prompt from which later prompts are likely to go on. The last is for the chat's
     // next turn, and the others are for other chats. Only rings and recurrent states need them.
     std::vector<int64_t> boundaries;
+    bool scores_prompt = false;  // the logits before each of its tokens are wanted too
 };
 
 enum class Finish { not_yet, stop, length };
@@ -28,6 +29,7 @@ struct Produced {
     int64_t cached;  // tokens of the prompt that were found in the pool
     size_t draw;     // its place among the step's
     bool drafted;    // it was the next draft token
+    bool scored;     // it is a token of the prompt, which comes before all of the output
 };
 
 struct PoolUsage {
@@ -68,6 +70,7 @@ private:
     struct Sequence : Job {
         Extent* extent = nullptr;  // null while it waits for room
         std::vector<Boundary> snapshots_at;
+        Range unscored;  // positions before the prompt's last whose logits no step has asked for yet
         int64_t cached = -1;
         int64_t last_step = 0;
         bool drawing = false;  // a step in flight chooses its next token
@@ -75,13 +78,17 @@ private:
         bool held = false;  // until its draft tokens come
         std::vector<Token> drafts;
 
-        // Tokens that could go into a step now.
+        // Tokens that could go into a step now. Those that are scored count one at a time, as streams do,
+        // since they compete for the same outputs.
         int64_t pending() const;
+        // The start of the tokens that need not be computed if the pool has them.
+        std::span<const Token> reusable() const;
     };
 
     struct Drawing {
         RequestId request;
         Token input;
+        bool scores;
     };
 
     int64_t tokens_worth_a_wait() const { return limits_.page_cells / 4; }
@@ -93,6 +100,8 @@ private:
     void issue_single_tokens(Batch& batch);
     void issue_prompts(Batch& batch, int64_t room);
     void issue(Sequence& sequence, int64_t tokens, int64_t drafts, Batch& batch);
+    void issue_scored(Sequence& sequence, int64_t tokens, Batch& batch);
+    void add_run(Sequence& sequence, Run run, std::span<const Token> tokens, Batch& batch) const;
 
     SchedulerLimits limits_;
     KvPool pool_;

@@ -113,9 +113,11 @@ std::vector<Request> RequestTable::deliver(std::vector<Output> outputs) {
         Entry& entry = found->second;
         const std::shared_ptr<Inbox> inbox = entry.inbox;
         if (entry.request.generated++ == 0) count_first_token(entry, output);
-        --entry.request.max_tokens;
-        ++totals_.output_tokens;
-        dispatcher_.advance(output.request, output.token);
+        if (output.token != no_token) {
+            --entry.request.max_tokens;
+            ++totals_.output_tokens;
+            dispatcher_.advance(output.request, output.token);
+        }
         if (output.drafted) ++totals_.accepted_drafts;
         if (output.wanted_drafts > 0) {
             drafts.push_back(entry.request);

@@ -25,6 +25,14 @@ Json as_binary(std::span<const float> values) {
     return Json::binary(std::vector(bytes, bytes + values.size_bytes()));
 }
 
+// Log-probabilities come before adjustments, so a draw that is forced reports those of its token.
+Draw scoring_draw(Token token, int likeliest) {
+    Draw draw;
+    draw.rule.logprobs = likeliest;
+    draw.adjustments.push_back({token, 1, 1e30F});
+    return draw;
+}
+
 }  // namespace
 
 struct Stepper::State {
@@ -32,6 +40,9 @@ struct Stepper::State {
         Sampler sampler;
         bool return_logits;
         Drafting drafting;
+        bool is_empty = false;  // the one token that is drawn is not wanted
+        int prompt_logprobs = -1;
+        PromptLogprobs scored;
     };
 
     void take_drafts(RequestId id, std::vector<Token> tokens) {
@@ -59,6 +70,11 @@ struct Stepper::State {
             end += run.tokens;
             if (!run.wants_logits) continue;
             const Answer& answer = answers.at(run.request);
+            if (const auto known = scheduler.history(run.request);
+                run.position + run.tokens < std::ssize(known)) {
+                draws.push_back(scoring_draw(known[run.position + run.tokens], answer.prompt_logprobs));
+                continue;
+            }
             if (i > 0 && batch.runs[i - 1].request == run.request && batch.runs[i - 1].wants_logits) {
                 if (!ahead) ahead.emplace(answer.sampler);
                 ahead->accept(batch.tokens[end - 1]);
@@ -94,9 +110,14 @@ void Stepper::obey(std::string_view type, const Json& body) {
         state_->answers.emplace(request.id, State::Answer{{std::move(request.sampling), request.prompt,
                                                            request.generated, state_->pieces},
                                                           request.return_logits,
-                                                          request.drafting});
-        state_->scheduler.add({request.id, std::move(request.prompt), request.max_tokens, request.stop_tokens,
-                               request.boundaries});
+                                                          request.drafting,
+                                                          request.max_tokens == 0,
+                                                          request.prompt_logprobs});
+        // An earlier worker's first output had them.
+        const bool scores_prompt = request.prompt_logprobs >= 0 && request.generated == 0;
+        state_->scheduler.add({request.id, std::move(request.prompt),
+                               std::max<int64_t>(request.max_tokens, 1), request.stop_tokens,
+                               request.boundaries, scores_prompt});
     } else if (type == "cancel") {
         state_->scheduler.cancel(body.get<RequestId>());
         state_->answers.erase(body.get<RequestId>());
@@ -129,8 +150,23 @@ void Stepper::complete(const StepResult& result) {
     std::vector<Token> tokens(result.choices.size());
     std::ranges::transform(result.choices, tokens.begin(), &Choice::token);
     std::vector<Output> outputs;
-    for (auto [request, token, finish, cached, draw, drafted] : state_->scheduler.complete(tokens)) {
-        Sampler& sampler = state_->answers.at(request).sampler;
+    for (auto [request, token, finish, cached, draw, drafted, scored] : state_->scheduler.complete(tokens)) {
+        State::Answer& answer = state_->answers.at(request);
+        if (scored) {
+            answer.scored.tokens.push_back(result.choices[draw].logprobs);
+            continue;
+        }
+        PromptLogprobs prompt_logprobs = std::exchange(answer.scored, {});
+        if (answer.is_empty) {
+            outputs.push_back({.request = request,
+                               .token = no_token,
+                               .finish = Finish::length,
+                               .cached = cached,
+                               .prompt_logprobs = std::move(prompt_logprobs)});
+            state_->answers.erase(request);
+            continue;
+        }
+        Sampler& sampler = answer.sampler;
         sampler.accept(token);
         if (sampler.is_complete()) {
             finish = Finish::stop;
@@ -138,8 +174,8 @@ void Stepper::complete(const StepResult& result) {
         }
         if (finish != Finish::not_yet) state_->answers.erase(request);
         const Choice& choice = result.choices[draw];
-        outputs.push_back(
-            {request, token, finish, as_binary(choice.logits), choice.logprobs, cached, drafted});
+        outputs.push_back({request, token, finish, as_binary(choice.logits), choice.logprobs, cached, drafted,
+                           0, std::move(prompt_logprobs)});
     }
     for (Output& output : outputs) {
         if (!output.drafted && output.finish == Finish::not_yet) state_->seek_drafts(output);
