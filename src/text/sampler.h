@@ -15,6 +15,7 @@
 #include "base/batch.h"
 #include "base/json.h"
 #include "base/range.h"
+#include "grammar/constraint.h"
 #include "text/json_prefix.h"
 
 namespace inspan {
@@ -42,9 +43,10 @@ struct Sampling {
     std::vector<TokenLogit> bias;
     Format format = Format::text;
     int logprobs = -1;  // how many of the likeliest tokens to report beside the chosen one; -1 for no report
+    Constraint constraint;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sampling, temperature, top_k, top_p, min_p, repeat_penalty,
-                                   frequency_penalty, presence_penalty, seed, bias, format, logprobs)
+                                   frequency_penalty, presence_penalty, seed, bias, format, logprobs, constraint)
 
 struct Choice {
     Token token = 0;
