@@ -22,8 +22,9 @@ target_precompile_headers(inspan-tests PRIVATE
 
 # The fuzzer needs clang, so fuzz/run builds it in a folder of its own, from only what the parsers need.
 if(INSPAN_FUZZ)
-    set(parsers ../src/server/api/completion_request.cpp ../src/server/boundaries.cpp ../src/server/prompter.cpp)
-    foreach(library base graph families formats hub topology sharding planner text chat doctor)
+    set(parsers answer_builder api/common_fields api/field api/openai_request boundaries completion_request prompter)
+    list(TRANSFORM parsers REPLACE ".+" "../src/server/\\0.cpp")
+    foreach(library base graph families formats hub topology sharding planner grammar text chat doctor)
         get_target_property(own ${library} SOURCES)
         list(APPEND parsers ${own})
     endforeach()

@@ -106,19 +106,18 @@ TEMPLATE = (
 )
 
 
-def write_scripted_model(folder):
+def write_scripted_model(folder, chains=CHAINS, template=TEMPLATE):
     """A checkpoint whose layer adds nothing, so that the last token alone decides the next."""
     tokenizer = json.loads((REFERENCE / "qwen2" / "tokenizer.json").read_text())
     ids = tokenizer["model"]["vocab"] | {each["content"]: each["id"] for each in tokenizer["added_tokens"]}
-    for text in [POISON, *(text for chain in CHAINS for text in chain)]:
+    for text in [POISON, *(text for chain in chains for text in chain)]:
         if text not in ids:
             ids[text] = len(ids)
             tokenizer["added_tokens"].append({"id": ids[text], "content": text, "special": False})
-    width = 32
+    steps = [pair for chain in chains for pair in zip(chain, chain[1:], strict=False)]
+    width = 32 * (len(steps) // 32 + 1)
     embedding, head = ([0.0] * (len(ids) * width) for _ in range(2))
-    for axis, (text, following) in enumerate(
-        p for chain in CHAINS for p in zip(chain, chain[1:], strict=False)
-    ):
+    for axis, (text, following) in enumerate(steps):
         embedding[ids[text] * width + axis] = 1
         head[ids[following] * width + axis] = 10
     embedding[ids[POISON] * width + width - 1] = 1
@@ -148,7 +147,7 @@ def write_scripted_model(folder):
     files = {
         "config": {"model_type": "llama", "vocab_size": len(ids), "max_position_embeddings": 100000} | sizes,
         "tokenizer": tokenizer,
-        "tokenizer_config": {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE},
+        "tokenizer_config": {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template},
     }
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))

@@ -35,6 +35,7 @@ struct Conversation {
     std::vector<Tool> tools;
     OrderedJson variables;  // null, or an object of further ones for the template, such as "enable_thinking"
     bool continues_last = false;  // the answer goes on from the last message's content, and opens no turn
+    bool opens_turn = true;       // otherwise even a closed last message is followed by no opening
 };
 
 }  // namespace inspan

@@ -1,4 +1,4 @@
-// inspan serve: the OpenAI API and a page, until a signal ends it.
+// inspan serve: the APIs of OpenAI and Anthropic, and a page, until a signal ends it.
 #include <malloc.h>
 
 #include <csignal>
@@ -25,7 +25,9 @@ struct ServeOptions {
     int port = 8080;
     std::optional<std::string> api_key;
     std::optional<std::string> name;
+    std::string cors;
     std::string template_path;
+    bool parses_special = false;
     int64_t concurrency = 16;
     int max_requests = 256;
     double drain_s = 120;
@@ -110,12 +112,13 @@ void drain(RequestTable& table, double limit_s) {
 
 void serve(const ServeOptions& options) {
     const std::string api_key = api_key_of(options);
+    const Origins origins(options.cors);
     const std::string chat_template = template_of(options);
     const ModelFile model(locate_model(parse_model_name(options.model)));
     Placement placement = placement_of(options, model.spec());
-    const Prompter prompter(model, chat_template, placement.demand.context);
+    const Prompter prompter(model, chat_template, placement.demand.context, options.parses_special);
     RequestTable table(options.max_requests, prompter.pieces(), options.speculation.drafting());
-    Endpoints endpoints(name_of(options), api_key, prompter, table);
+    Endpoints endpoints(name_of(options), api_key, origins, prompter, table);
     HttpLimits limits = options.limits;
     limits.connections = options.max_requests + spare_connections;
     prepare_for_many_clients();
@@ -136,16 +139,20 @@ void serve(const ServeOptions& options) {
 
 void add_serve_command(Command& parent) {
     const auto options = std::make_shared<ServeOptions>();
-    Command command = parent.subcommand("serve", "Serve a model through the OpenAI API");
+    Command command = parent.subcommand("serve", "Serve a model through the APIs of OpenAI and Anthropic");
     add_model_argument(command, options->model, default_model);
     command.text("--host", "ADDRESS", options->host,
                  "To listen on; 0.0.0.0 is all of them (default: 127.0.0.1)");
     command.number("--port", options->port, 0, 65535, "0 takes a free one (default: 8080)");
     command.text("--api-key", "KEY", options->api_key,
                  fmt::format("That clients must send (default: ${}, else none)", key_variable));
+    command.text("--cors", "ORIGINS", options->cors,
+                 "Whose web pages may use the server, between commas, or * (default: none)");
     command.text("--name", "NAME", options->name, "Of the model, as clients see it");
     command.text("--chat-template", "FILE", options->template_path,
                  "A Jinja template, in place of the model's own");
+    command.flag("--parse-special", options->parses_special,
+                 "A special token's spelling in a message becomes that token");
     command.number("--concurrency", options->concurrency, 1, 4096,
                    "Users to plan for; the KV pool gets a full context for each, if they fit (default: 16)");
     command.heading("Limits");

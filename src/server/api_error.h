@@ -1,9 +1,9 @@
-// An error that a client gets, in the shape of OpenAI's.
+// An error that a client gets.
 #pragma once
 
 #include <stdexcept>
 
-#include "base/json.h"
+#include "base/ordered_json.h"
 
 namespace inspan {
 
@@ -16,23 +16,20 @@ public:
           parameter_(std::move(parameter)) {}
 
     int status() const { return status_; }
+    // Either may be empty. Unlike the message, the code never quotes the request.
+    const std::string& code() const { return code_; }
+    const std::string& parameter() const { return parameter_; }
 
-    Json body() const {
-        const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
-        const char* type = status_ >= 500   ? "server_error"
-                           : status_ == 429 ? "rate_limit_error"
-                                            : "invalid_request_error";
-        return {{"error",
-                 {{"message", what()},
-                  {"type", type},
-                  {"param", or_null(parameter_)},
-                  {"code", or_null(code_)}}}};
-    }
+    // In the shape of OpenAI's.
+    OrderedJson body() const;
 
 private:
     int status_;
     std::string code_;
     std::string parameter_;
 };
+
+// The exception that is being handled, as a client is told of it.
+ApiError current_api_error();
 
 }  // namespace inspan

@@ -34,7 +34,8 @@ public:
         started_ = {};
         return true;
     }
-    bool is_late() const { return started_.seconds() >= limits_.client_timeout_s; }
+    double request_s() const { return started_.seconds(); }
+    bool is_late() const { return request_s() >= limits_.client_timeout_s; }
 
     bool is_readable() const override { return !unread_.empty(); }
     bool wait_readable() const override { return wait(POLLIN, limits_.client_timeout_s, started_); }
@@ -84,6 +85,7 @@ struct Client {
     ClientStream stream;
     bool is_surplus;
     bool was_refused = false;
+    RequestRecord record;
 };
 thread_local Client* client = nullptr;
 
@@ -111,6 +113,7 @@ void fill(httplib::Response& target, HttpResponse response) {
     target.status = response.status;
     if (response.status == 401) target.set_header("WWW-Authenticate", "Bearer");
     if (response.status == 429 || response.status == 503) target.set_header("Retry-After", "1");
+    if (response.status == 204) return;
     if (!response.stream) return target.set_content(std::move(response.body), response.type);
     // Without this, nginx collects the whole stream before it passes any on.
     target.set_header("X-Accel-Buffering", "no");
@@ -125,25 +128,10 @@ void fill(httplib::Response& target, HttpResponse response) {
     });
 }
 
-HttpResponse response_for(const ApiError& error) {
-    return {.status = error.status(), .body = dump_json(error.body())};
-}
-
-HttpResponse response_for(const std::exception_ptr& thrown) {
-    try {
-        std::rethrow_exception(thrown);
-    } catch (const ApiError& error) {
-        return response_for(error);
-    } catch (const Error& error) {
-        return response_for(ApiError(error.code() == ExitCode::bad_input ? 400 : 500, error.what()));
-    } catch (const std::exception& error) {
-        return response_for(ApiError(500, error.what()));
-    }
-}
-
 HttpRequest plain(const httplib::Request& request) {
-    return {request.method, request.path, request.get_header_value("Authorization"),
-            [stream = &client->stream] { return !stream->is_peer_alive(); }};
+    return {request.method, request.path,
+            [&request](const char* name) { return request.get_header_value(name); },
+            [stream = &client->stream] { return !stream->is_peer_alive(); }, client->record};
 }
 
 }  // namespace
@@ -207,12 +195,31 @@ private:
                           const httplib::ContentReader& reader) {
             fill(response, handlers_.post(plain(request), read_body(request, response, reader)));
         });
-        set_exception_handler([](const httplib::Request&, httplib::Response& response,
-                                 const std::exception_ptr& thrown) { fill(response, response_for(thrown)); });
-        set_error_handler([this](const httplib::Request&, httplib::Response& response) {
-            client->was_refused = true;
-            if (response.body.empty()) fill(response, response_for(unreadable(response.status)));
+        set_exception_handler([this](const httplib::Request& request, httplib::Response& response,
+                                     const std::exception_ptr& thrown) {
+            try {
+                std::rethrow_exception(thrown);
+            } catch (const std::exception&) {
+                refuse(request, response, current_api_error());
+            }
         });
+        set_error_handler([this](const httplib::Request& request, httplib::Response& response) {
+            client->was_refused = true;
+            if (response.body.empty()) refuse(request, response, unreadable(response.status));
+        });
+        set_post_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
+            for (const auto& [name, value] : handlers_.headers(plain(request)))
+                response.set_header(name, value);
+            client->record.method = request.method;
+            client->record.path = request.path;
+            client->record.status = response.status;
+        });
+    }
+
+    void refuse(const httplib::Request& request, httplib::Response& response, const ApiError& error) const {
+        client->record.error = error.code();
+        fill(response, {.status = error.status(),
+                        .body = dump_ordered_json(handlers_.error_body(plain(request), error))});
     }
 
     ApiError unreadable(int status) const {
@@ -249,7 +256,9 @@ private:
         bool closed = count > 2 * limits.connections;
         while (!closed && !own.was_refused && !stopping_ && own.stream.wait_for_request()) {
             const auto ignore_ranges = [](httplib::Request& request) { request.ranges.clear(); };
-            if (!process_request(own.stream, "", 0, "", 0, false, closed, ignore_ranges)) break;
+            const bool is_sound = process_request(own.stream, "", 0, "", 0, false, closed, ignore_ranges);
+            log_request(std::exchange(own.record, {}), own.stream.request_s());
+            if (!is_sound) break;
         }
         client = nullptr;
         ::shutdown(socket, SHUT_RDWR);

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "server/api_error.h"
+#include "server/request_log.h"
 
 namespace inspan {
 
@@ -16,11 +17,15 @@ struct HttpLimits {
     double client_timeout_s = 30;  // to send a whole request, or to accept any of a response
 };
 
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
 struct HttpRequest {
     std::string method;
     std::string path;
-    std::string authorization;
-    std::function<bool()> is_gone;  // valid until the response has been sent
+    // These are valid until the response has been sent.
+    std::function<std::string(const char*)> header;  // empty if it is absent
+    std::function<bool()> is_gone;
+    RequestRecord& record;
 };
 
 struct HttpResponse {
@@ -33,11 +38,14 @@ struct HttpResponse {
     std::function<void(const Write&)> stream;  // in place of a body
 };
 
-// Both are called on the thread of a connection, and may throw an ApiError.
+// All are called on the thread of a connection. The first two may throw an ApiError.
 struct HttpHandlers {
     // Sees every request before its body is read. Only a POST may go without a response.
     std::function<std::optional<HttpResponse>(const HttpRequest&)> screen;
     std::function<HttpResponse(const HttpRequest&, std::string_view body)> post;
+    // These two also see requests that could not be read.
+    std::function<OrderedJson(const HttpRequest&, const ApiError&)> error_body;
+    std::function<HttpHeaders(const HttpRequest&)> headers;
 };
 
 class HttpServer {

@@ -12,7 +12,9 @@ function element(tag, className, ...children) {
 
 async function call(path, options = {}) {
   const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  // Behind a reverse proxy, the second header is how the server tells its own page from a foreign one.
+  const headers = { "Content-Type": "application/json", "X-Inspan-Page": "1" };
+  if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(path, { ...options, headers });
   byId("login").hidden = response.status !== 401;
   if (response.status === 401) throw new Error(key ? "The API key is wrong." : "This server needs an API key.");

@@ -17,8 +17,8 @@
 #include "formats/gguf_writer.h"
 #include "planner/measurement_table.h"
 #include "planner/page.h"
-#include "server/api/completion_request.h"
-#include "server/api_error.h"
+#include "server/answer_builder.h"
+#include "server/api/openai_request.h"
 #include "sharding/partition.h"
 #include "sharding/shard.h"
 #include "topology/description.h"
@@ -406,23 +406,44 @@ Seeds template_seeds() {
     return seeds;
 }
 
+// Takes the input's own bytes for the answer, one token each.
+void read_answer(const Request& request, AnswerParser parser, std::string_view input) {
+    Pieces pieces;
+    for (int byte = 0; byte < 256; ++byte) pieces.emplace_back(1, static_cast<char>(byte));
+    AnswerBuilder builder(request, std::move(parser), pieces);
+    int open_parts = 0;
+    for (size_t i = 0; !builder.answer().ending; ++i) {
+        const Output output{.token = static_cast<unsigned char>(input[i]),
+                            .finish = i + 1 == input.size() ? Finish::stop : Finish::not_yet};
+        for (const PartEvent& event : builder.add(output).events) {
+            require(open_parts == (event.kind == PartEvent::Kind::begin ? 0 : 1), "parts follow each other");
+            open_parts = event.kind == PartEvent::Kind::end ? 0 : 1;
+        }
+    }
+    require(open_parts == 0, "every part ends");
+}
+
 void read_request(std::string_view input) {
     static const Prompter prompter(
         ModelFile(write_with(scratch() / "model.gguf", import_vocabulary(reference / "qwen2", 330), 330)),
-        "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}", 256);
-    const Json body = parse_json(input, "the request");
-    const CompletionRequest completion =
-        read_completion_request(body.contains("messages") ? Api::chat : Api::text, body, prompter);
+        "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}</tool_call>{% endfor %}"
+        "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}",
+        512);
+    const OrderedJson json = parse_ordered_json(input, "the request");
+    const Field body(json);
+    CompletionRequest completion = body["messages"]
+                                       ? prepare_chat(read_chat_request(body, prompter), prompter)
+                                       : prepare_text(read_text_request(body, prompter), prompter);
     require(!completion.requests.empty() && completion.requests.size() <= 128,
             "there are from 1 to 128 choices");
     for (const Request& request : completion.requests) {
-        require(request.max_tokens > 0 && !request.prompt.empty() &&
+        require(request.max_tokens >= 0 && !request.prompt.empty() &&
                     std::ssize(request.prompt) + request.max_tokens <= prompter.context(),
                 "a request fits the context");
         require(std::ranges::min(request.prompt) >= 0 && std::ranges::max(request.prompt) < 330,
                 "every token has an embedding");
     }
-    AnswerText(completion.reasoning, completion.stops).add(input, true);
+    read_answer(completion.requests[0], std::move(completion.parsers[0]), input);
 }
 
 // nlohmann's parser is the judge, though it also bounds numbers, and takes any depth and any spaces.

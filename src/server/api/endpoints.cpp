@@ -3,8 +3,11 @@
 #include <openssl/crypto.h>
 
 #include "base/strings.h"
-#include "server/api/completion_response.h"
+#include "server/api/anthropic_reply.h"
+#include "server/api/openai.h"
 #include "server/api/reports.h"
+#include "server/api/responses_reply.h"
+#include "server/api/tokens.h"
 
 namespace inspan {
 
@@ -13,28 +16,61 @@ extern const char* const server_script_text;
 
 namespace {
 
-constexpr std::string_view chat_path = "/v1/chat/completions";
-constexpr std::string_view text_path = "/v1/completions";
+struct PostRoute {
+    std::string_view path;
+    HttpResponse (*post)(const Exchange&);
+    OrderedJson (*error_body)(const ApiError&) = nullptr;  // if it is not OpenAI's
+};
 
-// A base address that ends in a slash gives paths such as /v1//models.
+constexpr std::array routes{
+    PostRoute{"/chat/completions", post_chat_completions},
+    PostRoute{"/completions", post_completions},
+    PostRoute{"/messages", post_messages, anthropic_error},
+    PostRoute{"/messages/count_tokens", post_count_tokens, anthropic_error},
+    PostRoute{"/responses", post_responses},
+    PostRoute{"/tokenize", post_tokenize},
+    PostRoute{"/detokenize", post_detokenize},
+};
+
+// Without /v1, which every path may have or lack. A base address that ends in a slash gives paths such as
+// /v1//models.
 std::string tidy(std::string path) {
     path.erase(std::unique(path.begin(), path.end(), [](char a, char b) { return a == '/' && b == '/'; }),
                path.end());
     if (path.size() > 1 && path.back() == '/') path.pop_back();
-    return path;
+    return path.starts_with("/v1/") ? path.substr(3) : path;
 }
 
-HttpResponse json_response(const Json& json) {
-    return {.body = dump_json(json)};
+const PostRoute* route_of(const HttpRequest& request) {
+    const auto found = std::ranges::find(routes, tidy(request.path), &PostRoute::path);
+    return found == routes.end() ? nullptr : &*found;
+}
+
+ApiError unknown_path(const std::string& path) {
+    std::string known;
+    for (const PostRoute& route : routes) known += fmt::format("/v1{}, ", route.path);
+    return {404, fmt::format("nothing is at {:.100}; inspan has {}and /v1/models", path, known),
+            "unknown_url"};
+}
+
+OrderedJson error_in_dialect(const HttpRequest& request, const ApiError& error) {
+    const PostRoute* route = route_of(request);
+    return route != nullptr && route->error_body != nullptr ? route->error_body(error) : error.body();
 }
 
 }  // namespace
 
-Endpoints::Endpoints(std::string model, std::string api_key, const Prompter& prompter, RequestTable& table)
-    : model_(std::move(model)), api_key_(std::move(api_key)), prompter_(prompter), table_(table) {}
+Endpoints::Endpoints(std::string model, std::string api_key, Origins origins, const Prompter& prompter,
+                     RequestTable& table)
+    : model_(std::move(model)),
+      api_key_(std::move(api_key)),
+      origins_(std::move(origins)),
+      prompter_(prompter),
+      table_(table) {}
 
 HttpHandlers Endpoints::handlers() {
-    return {std::bind_front(&Endpoints::screen, this), std::bind_front(&Endpoints::post, this)};
+    return {std::bind_front(&Endpoints::screen, this), std::bind_front(&Endpoints::post, this),
+            error_in_dialect, std::bind_front(&Origins::headers_for, &origins_)};
 }
 
 void Endpoints::watch(const ReplicaSupervisor* supervisor) {
@@ -47,14 +83,26 @@ std::vector<ReplicaStatus> Endpoints::replicas() const {
     return supervisor_ != nullptr ? supervisor_->status() : std::vector<ReplicaStatus>();
 }
 
+// With a key there is no need to refuse: a foreign page cannot send one unless its preflight succeeds.
+void Endpoints::check_origin(const HttpRequest& request) const {
+    if (!origins_.forbids(request) || (!api_key_.empty() && !is_preflight(request))) return;
+    throw ApiError(
+        403,
+        fmt::format("pages of {:.100} may not use this server; --cors admits them", request.header("Origin")),
+        "forbidden_origin");
+}
+
 void Endpoints::authorise(const HttpRequest& request) const {
-    if (api_key_.empty()) return;
-    const std::string_view header = request.authorization;
-    const std::string_view key = lower(header.substr(0, 7)) == "bearer " ? trim(header.substr(7)) : "";
-    if (key.size() != api_key_.size() ||
-        CRYPTO_memcmp(std::to_address(key.begin()), api_key_.data(), key.size()) != 0)
-        throw ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
-                       "invalid_api_key");
+    const auto is_key = [&](std::string_view key) {
+        return key.size() == api_key_.size() &&
+               CRYPTO_memcmp(std::to_address(key.begin()), api_key_.data(), key.size()) == 0;
+    };
+    if (api_key_.empty() || is_key(request.header("x-api-key"))) return;
+    const std::string header = request.header("Authorization");
+    if (lower(header.substr(0, 7)) == "bearer " && is_key(trim(header.substr(7)))) return;
+    throw ApiError(
+        401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
+        "invalid_api_key");
 }
 
 void Endpoints::require_service() const {
@@ -75,51 +123,48 @@ std::optional<HttpResponse> Endpoints::get(const std::string& path) const {
     if (path == "/status") {
         Json status = status_json(table_.totals(), replicas());
         status.update({{"model", model_}, {"context", prompter_.context()}, {"obstacle", table_.obstacle()}});
-        return json_response(status);
+        return HttpResponse{.body = dump_json(status)};
     }
-    if (!path.starts_with("/v1/models")) return std::nullopt;
-    const Json model = {{"id", model_},
-                        {"object", "model"},
-                        {"created", started_},
-                        {"owned_by", "inspan"},
-                        {"max_model_len", prompter_.context()}};
-    if (path == "/v1/models") return json_response({{"object", "list"}, {"data", Json::array({model})}});
-    if (path == tidy("/v1/models/" + model_)) return json_response(model);
+    return get_models(path);
+}
+
+std::optional<HttpResponse> Endpoints::get_models(const std::string& path) const {
+    if (path != "/models" && !path.starts_with("/models/")) return std::nullopt;
+    // Clients look for the context under vLLM's name or OpenRouter's.
+    const OrderedJson model{{"id", model_},
+                            {"object", "model"},
+                            {"created", started_},
+                            {"owned_by", "inspan"},
+                            {"max_model_len", prompter_.context()},
+                            {"context_length", prompter_.context()}};
+    if (path == "/models") return json_response({{"object", "list"}, {"data", OrderedJson::array({model})}});
+    if (path == tidy("/models/" + model_)) return json_response(model);
     throw ApiError(404, fmt::format("this server has only the model '{}'", model_), "model_not_found",
                    "model");
 }
 
 std::optional<HttpResponse> Endpoints::screen(const HttpRequest& request) const {
+    check_origin(request);
+    // A browser asks without the key.
+    if (is_preflight(request)) return HttpResponse{204};
     const std::string path = tidy(request.path);
     if (path != "/" && path != "/page.js" && path != "/health") authorise(request);
-    if (path == chat_path || path == text_path) {
-        if (request.method != "POST") throw ApiError(405, fmt::format("{} takes POST", path));
+    if (route_of(request) != nullptr) {
+        if (request.method != "POST") throw ApiError(405, fmt::format("{:.100} takes POST", request.path));
         // httplib matches the path as it was sent, with a regular expression that recurses.
         if (request.path.size() < 100) return std::nullopt;
     }
     std::optional<HttpResponse> response = get(path);
-    if (!response) {
-        throw ApiError(404,
-                       fmt::format("nothing is at {:.100}; inspan has {}, {} and /v1/models", path, chat_path,
-                                   text_path),
-                       "unknown_url");
-    }
+    if (!response) throw unknown_path(request.path);
     if (request.method != "GET" && request.method != "HEAD")
-        throw ApiError(405, fmt::format("{} takes GET", path));
+        throw ApiError(405, fmt::format("{:.100} takes GET", request.path));
+    request.record.is_routine = path == "/status";
     return response;
 }
 
 HttpResponse Endpoints::post(const HttpRequest& request, std::string_view body) const {
-    CompletionRequest asked = read_completion_request(tidy(request.path) == chat_path ? Api::chat : Api::text,
-                                                      parse_json(body, "the request"), prompter_);
-    const bool streams = asked.stream;
-    const auto completion =
-        std::make_shared<CompletionResponse>(std::move(asked), table_, prompter_.pieces(), model_);
-    if (!streams) return json_response(completion->collect(request.is_gone));
-    return {.type = "text/event-stream",
-            .stream = [completion, is_gone = request.is_gone](const HttpResponse::Write& write) {
-                completion->stream(is_gone, write);
-            }};
+    const OrderedJson json = parse_ordered_json(body, "the request");
+    return route_of(request)->post({Field(json), request, model_, prompter_, table_});
 }
 
 }  // namespace inspan
