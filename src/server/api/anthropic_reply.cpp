@@ -142,10 +142,8 @@ HttpResponse post_count_tokens(const Exchange& exchange) {
 }
 
 OrderedJson anthropic_error(const ApiError& error) {
-    // Claude Code compacts its history when it reads these words.
-    const std::string opening = error.code() == "context_length_exceeded" ? "prompt is too long: " : "";
     return {{"type", "error"},
-            {"error", {{"type", anthropic_error_type(error.status())}, {"message", opening + error.what()}}}};
+            {"error", {{"type", anthropic_error_type(error.status())}, {"message", error.what()}}}};
 }
 
 }  // namespace inspan

@@ -101,18 +101,16 @@ void read_responses_input(const Field& body, ResponsesRequest& request) {
 }
 
 void read_responses_choice(const Field& choice, ChatRequest& chat) {
-    Field mode = choice;
+    if (!choice.json().is_object()) return choose_tools(choice, read_tool_mode(choice), {}, chat);
     std::vector<std::string> names;
-    if (choice.json().is_object()) {
-        if (choice["type"].one_of({"function", "custom", "allowed_tools"}) != "allowed_tools")
-            return choose_tools(choice, ToolChoice::required, {ResponsesTools::flat_name(choice)}, chat);
-        mode = choice["mode"];
-        for (const Field& tool : choice["tools"].items()) names.push_back(ResponsesTools::flat_name(tool));
-        if (names.empty()) throw choice["tools"].invalid("a list of at least one tool");
+    const bool is_named = choice["type"].one_of({"function", "custom", "allowed_tools"}) != "allowed_tools";
+    if (is_named) {
+        names.push_back(ResponsesTools::flat_name(choice));
+        chat.rules.parallel_calls = false;
     }
-    const std::string word = mode.one_of({"auto", "none", "required"}, "auto");
-    using enum ToolChoice;
-    choose_tools(choice, word == "auto" ? automatic : word == "none" ? none : required, names, chat);
+    for (const Field& tool : choice["tools"].items()) names.push_back(ResponsesTools::flat_name(tool));
+    if (names.empty()) throw choice["tools"].invalid("a list of at least one tool");
+    choose_tools(choice, is_named ? ToolChoice::required : read_tool_mode(choice["mode"]), names, chat);
 }
 
 }  // namespace
@@ -126,8 +124,8 @@ ResponsesRequest read_responses_request(const Field& body, const Prompter& promp
     request.tools.add(body["tools"], false);
     read_responses_input(body, request);
     offer_tools(request.tools.take_functions(), chat);
-    read_responses_choice(body["tool_choice"], chat);
     chat.rules.parallel_calls = body["parallel_tool_calls"].flag(true);
+    read_responses_choice(body["tool_choice"], chat);
     if (const Field format = body["text"]["format"]) read_format(format["type"], format, chat.rules);
     set_variables(body, {.effort = body["reasoning"]["effort"].text("")}, chat.conversation);
     return request;
