@@ -19,7 +19,11 @@ struct AnswerEvent {
 
     Kind kind;
     std::string text;
+    size_t offset = 0;  // where reasoning or content begins, among all the bytes of the answer
 };
+
+struct AnswerLayout;
+struct AnswerRules;
 
 // However the bytes are divided, the events add up to the same answer. No event splits a UTF-8 character, or
 // holds any of a marker or a stop string. No text makes it throw.
@@ -27,6 +31,7 @@ class AnswerParser {
 public:
     // All is content, as for /v1/completions. AnswerSyntax makes the parsers of chats.
     explicit AnswerParser(std::vector<std::string> stops);
+    AnswerParser(const AnswerLayout& layout, const AnswerRules& rules);
     AnswerParser(AnswerParser&&) noexcept;
     AnswerParser& operator=(AnswerParser&&) noexcept;
     ~AnswerParser();
@@ -34,9 +39,12 @@ public:
     // `last` releases all that was held back in case it began a marker or a stop string.
     std::vector<AnswerEvent> add(std::string_view piece, bool last);
 
-    bool has_stopped() const;
-    // How many of the latest bytes are held back, or were cut off by a stop string.
-    size_t withheld() const;
+    // The stop string that has ended the answer; empty if none has.
+    std::string_view stop() const;
+
+private:
+    class State;
+    std::unique_ptr<State> state_;
 };
 
 }  // namespace inspan

@@ -18,6 +18,7 @@ struct AnswerRules {
     std::string grammar;  // GBNF
     bool strict_schema = false;
     std::vector<std::string> stops;  // apply to the content alone
+    std::string continued;  // the content that the answer goes on from, if the last message is left open
 };
 
 }  // namespace inspan

@@ -6,8 +6,12 @@
 #include "chat/answer/answer_parser.h"
 #include "chat/answer/answer_rules.h"
 #include "grammar/constraint.h"
+#include "text/marked_text.h"
 
 namespace inspan {
+
+struct CallSyntax;
+struct ReasoningTags;
 
 // Any thread may use it. `prompt` is the rendered text that the answer follows.
 class AnswerSyntax {
@@ -25,8 +29,15 @@ public:
     Constraint constraint(std::string_view prompt, const AnswerRules& rules) const;
     AnswerParser parser(std::string_view prompt, const AnswerRules& rules) const;
 
-    // The text that the model writes for these, for templates that do not render past calls.
-    std::string write_calls(std::span<const ToolCall> calls) const;
+    // The text that the model writes for these, for templates that do not render past calls. Names, keys
+    // and values are literal.
+    MarkedText write_calls(std::span<const ToolCall> calls) const;
+
+private:
+    AnswerLayout layout(std::string_view prompt, const AnswerRules& rules) const;
+
+    const CallSyntax* calls_;
+    const ReasoningTags* reasoning_ = nullptr;  // that the template shows
 };
 
 }  // namespace inspan

@@ -1,0 +1,211 @@
+#include "chat/answer/call_reader.h"
+
+#include <algorithm>
+
+namespace inspan {
+namespace {
+
+// A longer value is no number or word, so it need not be held back.
+constexpr size_t max_scalar_size = 64;
+
+bool may_be_other(std::string_view text, ValueTypes types) {
+    if (text.starts_with('[')) return (types & value_type::array) != 0;
+    if (text.starts_with('{')) return (types & value_type::object) != 0;
+    return types != 0 && text.size() <= max_scalar_size;
+}
+
+// Empty unless all of the text is a value of one of these types.
+std::string as_other(const std::string& text, ValueTypes types) {
+    for (const ValueWord& word : value_words)
+        if (text == word.python && (types & word.type) != 0) return std::string(word.json);
+    if (text.empty() || text.front() <= ' ' || text.back() <= ' ') return "";
+    const OrderedJson value = OrderedJson::parse(text, nullptr, false);
+    return !value.is_discarded() && (type_of_value(value) & types) != 0 ? text : "";
+}
+
+// Bytes that are not UTF-8 are replaced on their way to the client, so here they do not count.
+bool is_valid_json(std::string text) {
+    std::ranges::replace_if(text, [](unsigned char byte) { return byte >= 0x80; }, '?');
+    return OrderedJson::accept(text);
+}
+
+}  // namespace
+
+CallReader::CallReader(const CallSyntax& syntax, std::span<const Tool> tools) : syntax_(syntax) {
+    const std::optional<ParameterTags>& tags = syntax.parameters;
+    for (const Tool& tool : tools)
+        tools_.push_back({tool.name, tags ? parameter_types(tool.parameters) : ParameterTypes()});
+    if (!tags) return;
+    for (const std::string& close : {tags->padding + tags->close, tags->close})
+        for (const char* gap : ParameterTags::gaps)
+            for (const std::string& next : {tags->open, tags->end})
+                string_ends_.push_back(std::string(close).append(gap).append(next));
+}
+
+CallReader::Head CallReader::opening(std::string_view text) const {
+    Head best{{text, Fit::no}};
+    for (const CallSyntax::Opening& each : syntax_.openings) {
+        const Head head = named(Match{text}.text(each.marker).pattern(each.rest));
+        if (head.match.fit > best.match.fit) best = head;
+    }
+    return best;
+}
+
+// A name may begin another, so it counts only with the start of its arguments.
+CallReader::Head CallReader::named(Match before) const {
+    if (before.fit != Fit::yes) return {before};
+    Head best{{before.rest, Fit::no}};
+    for (const KnownTool& tool : tools_) {
+        const Match head = before.text(tool.name).any(syntax_.after_name);
+        const Fit fit = head.pattern(syntax_.parameters ? "~<" : "{").fit;
+        if (fit > best.match.fit) best = {{head.rest, fit}, &tool};
+    }
+    return best;
+}
+
+CallReader::Progress CallReader::read(std::string_view& text, std::vector<AnswerEvent>& events) {
+    events_ = &events;
+    Match match{text};
+    while (match.fit == Fit::yes && place_ != Place::done) {
+        const size_t known = arguments_.size();
+        match = step(match.rest);
+        if (arguments_.size() <= known) continue;
+        if (events.empty() || events.back().kind != AnswerEvent::Kind::arguments)
+            events.push_back({AnswerEvent::Kind::arguments});
+        events.back().text.append(arguments_, known);
+    }
+    text = match.rest;
+    if (place_ != Place::done) return match.fit == Fit::no ? Progress::malformed : Progress::needs_more;
+    place_ = Place::opening;
+    return Progress::done;
+}
+
+Match CallReader::step(std::string_view text) {
+    switch (place_) {
+        case Place::opening: return begin_call(opening(text), text);
+        case Place::object:
+        case Place::other: return read_json(text);
+        case Place::parameter: return read_key(text);
+        case Place::string: return read_string(text);
+        case Place::close:
+            return pass(text, Match{text}.pattern("~").text(syntax_.parameters->close), Place::parameter);
+        case Place::tail: return read_tail(text);
+        default: return read_after_call(text);
+    }
+}
+
+// Fixed text is taken whole or not at all.
+Match CallReader::pass(std::string_view text, Match match, Place next) {
+    if (match.fit != Fit::yes) return {text, match.fit};
+    place_ = next;
+    return match;
+}
+
+Match CallReader::begin_call(const Head& head, std::string_view text) {
+    if (head.match.fit == Fit::yes) {
+        tool_ = head.tool;
+        events_->push_back({AnswerEvent::Kind::call, tool_->name});
+        arguments_ = syntax_.parameters ? "{" : "";
+        json_ = JsonReader(syntax_.style);
+    }
+    return pass(text, head.match, syntax_.parameters ? Place::parameter : Place::object);
+}
+
+Match CallReader::read_json(std::string_view text) {
+    if (is_padded_) {
+        const Match value = Match{text}.pattern("~");
+        if (value.fit != Fit::yes) return {text, value.fit};
+        text = value.rest;
+        is_padded_ = false;
+    }
+    if (!json_.read(text, arguments_)) return {text, Fit::so_far};
+    place_ = place_ == Place::object ? Place::tail : Place::close;
+    return {text};
+}
+
+Match CallReader::read_key(std::string_view text) {
+    const ParameterTags& tags = *syntax_.parameters;
+    const Match start = Match{text}.pattern("~");
+    if (const Match end = start.text(tags.end); end.fit != Fit::no) {
+        if (end.fit == Fit::yes) arguments_ += '}';
+        return pass(text, end, Place::tail);
+    }
+    const Match open = start.text(tags.open);
+    if (open.fit != Fit::yes) return {text, open.fit};
+    const size_t size = open.rest.substr(0, max_parameter_name_size + 1).find(tags.before_string[0]);
+    if (size == std::string_view::npos)
+        return {text, open.rest.size() > max_parameter_name_size ? Fit::no : Fit::so_far};
+    const Match string = Match{open.rest.substr(size)}.pattern(tags.before_string);
+    const Match other = Match{open.rest.substr(size)}.pattern(tags.before_other);
+    const Match& best = string.fit > other.fit ? string : other;
+    if (best.fit != Fit::yes) return {text, best.fit};
+    begin_value(open.rest.substr(0, size), string.fit == Fit::yes, other.fit == Fit::yes);
+    return best;
+}
+
+void CallReader::begin_value(std::string_view key, bool fits_string, bool fits_other) {
+    if (arguments_.size() > 1) arguments_ += ", ";
+    arguments_ += '"' + json_escaped(key) + "\": ";
+    const auto known = tool_->types.find(key);
+    ValueTypes types = known == tool_->types.end() ? value_type::any : known->second;
+    if (fits_string != fits_other) types = fits_string ? value_type::string : value_type::object;
+    place_ = (types & value_type::string) != 0 ? Place::string : Place::other;
+    other_types_ = types & ~value_type::string;
+    if (types == value_type::string) arguments_ += '"';
+    is_padded_ = true;
+    json_ = JsonReader();
+}
+
+Match CallReader::read_string(std::string_view text) {
+    const ParameterTags& tags = *syntax_.parameters;
+    if (is_padded_) {
+        const Match value = Match{text}.text(tags.padding);
+        if (value.fit == Fit::so_far) return value;
+        text = value.rest;
+        is_padded_ = false;
+    }
+    const FoundMarker end = find_marker(text, string_ends_, false);
+    add_to_string(text.substr(0, end.at), !end.marker.empty());
+    text.remove_prefix(end.at);
+    if (end.marker.empty()) return {text, Fit::so_far};
+    place_ = Place::close;
+    return {text};
+}
+
+// Where the schema allows a string and another type, a value that reads as that type has it.
+void CallReader::add_to_string(std::string_view text, bool is_whole) {
+    undecided_ += text;
+    if (other_types_ != 0) {
+        const bool is_open = may_be_other(undecided_, other_types_);
+        if (is_open && !is_whole) return;
+        if (const std::string other = is_open ? as_other(undecided_, other_types_) : ""; !other.empty()) {
+            arguments_ += other;
+            return undecided_.clear();
+        }
+        arguments_ += '"';
+        other_types_ = 0;
+    }
+    arguments_ += json_escaped(undecided_);
+    undecided_.clear();
+    if (is_whole) arguments_ += '"';
+}
+
+Match CallReader::read_tail(std::string_view text) {
+    Match tail = Match{text}.any(syntax_.tail);
+    if (tail.fit == Fit::yes && !is_valid_json(arguments_)) tail.fit = Fit::no;
+    if (tail.fit == Fit::yes) {
+        events_->push_back({AnswerEvent::Kind::call_end});
+        arguments_.clear();
+    }
+    return pass(text, tail, Place::after_call);
+}
+
+Match CallReader::read_after_call(std::string_view text) {
+    if (!syntax_.between.empty()) {
+        const Head next = named(Match{text}.pattern(syntax_.between));
+        if (next.match.fit != Fit::no) return begin_call(next, text);
+    }
+    return pass(text, Match{text}.pattern(syntax_.close), Place::done);
+}
+
+}  // namespace inspan
