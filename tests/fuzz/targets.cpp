@@ -18,7 +18,9 @@
 #include "planner/measurement_table.h"
 #include "planner/page.h"
 #include "server/answer_builder.h"
+#include "server/api/anthropic_request.h"
 #include "server/api/openai_request.h"
+#include "server/api/responses_request.h"
 #include "sharding/partition.h"
 #include "sharding/shard.h"
 #include "topology/description.h"
@@ -423,17 +425,25 @@ void read_answer(const Request& request, AnswerParser parser, std::string_view i
     require(open_parts == 0, "every part ends");
 }
 
+// The field "model", which every dialect ignores, names the other two here.
+CompletionRequest prepare_any(const Field& body, const Prompter& prompter) {
+    const Field dialect = body["model"];
+    if (dialect.json() == "messages") return prepare_chat(read_anthropic_request(body, prompter), prompter);
+    if (dialect.json() == "responses")
+        return prepare_chat(read_responses_request(body, prompter).chat, prompter);
+    return body["messages"] ? prepare_chat(read_chat_request(body, prompter), prompter)
+                            : prepare_text(read_text_request(body, prompter), prompter);
+}
+
 void read_request(std::string_view input) {
     static const Prompter prompter(
         ModelFile(write_with(scratch() / "model.gguf", import_vocabulary(reference / "qwen2", 330), 330)),
         "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}</tool_call>{% endfor %}"
         "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}",
-        512);
+        1024);
     const OrderedJson json = parse_ordered_json(input, "the request");
     const Field body(json);
-    CompletionRequest completion = body["messages"]
-                                       ? prepare_chat(read_chat_request(body, prompter), prompter)
-                                       : prepare_text(read_text_request(body, prompter), prompter);
+    CompletionRequest completion = prepare_any(body, prompter);
     require(!completion.requests.empty() && completion.requests.size() <= 128,
             "there are from 1 to 128 choices");
     for (const Request& request : completion.requests) {
