@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "chat/answer/call_grammar.h"
-#include "chat/answer/pattern.h"
+#include "chat/answer/fixed_text.h"
 #include "grammar/gbnf_check.h"
 
 namespace inspan {

@@ -110,20 +110,16 @@ public:
         if (syntax.parameters) parameters_.emplace(grammar, *syntax.parameters);
     }
 
-    // From the name to the end of the arguments.
-    std::string call(const Tool& tool) {
-        check_tool_name(tool.name);
-        const std::string head =
-            gbnf_literal(tool.name) + " " + pattern_grammar(grammar_, syntax_.after_name);
+    std::string arguments(const Tool& tool) {
         OrderedJson schema = tool.parameters;
         if (schema.is_null())
             schema = {{"properties", OrderedJson::object()}, {"additionalProperties", false}};
         try {
-            return head + " " + arguments(std::move(schema), tool);
+            return arguments(std::move(schema), tool);
         } catch (const Error&) {
             // One faulty schema among an agent's many should not stop it.
             if (tool.strict) throw;
-            return head + " " + arguments(schema_of_types(parameter_types(tool.parameters)), tool);
+            return arguments(schema_of_types(parameter_types(tool.parameters)), tool);
         }
     }
 
@@ -135,7 +131,7 @@ private:
         schema["type"] = "object";
         if (syntax_.sorts_keys) schema = with_sorted_keys(schema);
         SchemaCompiler compiler(grammar_, schema, origin, tool.strict, syntax_.style);
-        if (!parameters_) return "(" + compiler.value(schema) + ")";
+        if (!parameters_) return compiler.value(schema);
         if (tool.strict) check_enforceable(compiler, schema, origin);
         return parameters_->arguments(compiler, schema, origin);
     }
@@ -164,10 +160,15 @@ private:
 
 std::vector<TextExit> call_exits(Gbnf& grammar, const CallSyntax& syntax, const AnswerRules& rules) {
     CallGrammar builder(grammar, syntax);
-    std::vector<std::string> choices;
-    for (const Tool& tool : rules.tools) choices.push_back(builder.call(tool));
-    const std::string call =
-        grammar.rule("call", either(choices)) + " " + pattern_grammar(grammar, syntax.tail);
+    std::vector<Gbnf::Sequence> choices;
+    for (const Tool& tool : rules.tools) {
+        check_tool_name(tool.name);
+        Gbnf::Sequence& choice = choices.emplace_back();
+        for (const char32_t letter : code_points(tool.name)) choice.push_back(gbnf_literal(as_utf8(letter)));
+        choice.push_back(pattern_grammar(grammar, syntax.after_name));
+        choice.push_back(grammar.rule("arguments", builder.arguments(tool)));
+    }
+    const std::string call = grammar.one_of(std::move(choices)) + " " + pattern_grammar(grammar, syntax.tail);
     std::string series = call;
     if (rules.parallel_calls && !syntax.between.empty())
         series += fmt::format(" ({} {})*", pattern_grammar(grammar, syntax.between), call);

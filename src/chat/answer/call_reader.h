@@ -3,8 +3,8 @@
 
 #include "chat/answer/answer_parser.h"
 #include "chat/answer/call_syntax.h"
+#include "chat/answer/fixed_text.h"
 #include "chat/answer/json_reader.h"
-#include "chat/answer/pattern.h"
 #include "chat/answer/value_types.h"
 #include "chat/conversation.h"
 

@@ -26,7 +26,7 @@ struct ParameterTags {
 
 // Calls are written as
 //     opening NAME after_name ARGUMENTS tail { between NAME after_name ARGUMENTS tail } close
-// in the patterns of pattern.h. Of a list, all are read and the first is written.
+// in the patterns of fixed_text.h. Of a list, all are read and the first is written.
 struct CallSyntax {
     struct Opening {
         std::string marker;  // plain text, which commits the model to a call

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "chat/answer/pattern.h"
+#include "chat/answer/fixed_text.h"
 
 namespace inspan {
 namespace {

@@ -9,7 +9,7 @@
 namespace inspan {
 
 struct TextExit {
-    std::string marker;               // in ASCII or UTF-8
+    std::string marker;
     std::optional<std::string> then;  // an expression for what follows it; without one it may not be written
 };
 

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "chat/answer/pattern.h"
+#include "chat/answer/fixed_text.h"
 #include "chat/answer/value_types.h"
 
 namespace inspan {

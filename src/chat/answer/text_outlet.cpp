@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "chat/answer/pattern.h"
+#include "chat/answer/fixed_text.h"
 
 namespace inspan {
 

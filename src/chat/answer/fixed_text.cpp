@@ -1,4 +1,4 @@
-#include "chat/answer/pattern.h"
+#include "chat/answer/fixed_text.h"
 
 #include <algorithm>
 #include <cctype>
