@@ -59,7 +59,9 @@ def test_the_clients_own_stream_helper_assembles_the_answer(scripted):
     with scripted.client.chat.completions.stream(model="any", messages=messages, logprobs=True) as stream:
         choice = stream.get_final_completion().choices[0]
     assert choice.message.content == ANSWER
-    assert bytes(byte for token in choice.logprobs.content for byte in token.bytes).decode().endswith(ANSWER)
+    assert (
+        bytes(byte for token in choice.logprobs.content for byte in token.bytes).decode().lstrip() == ANSWER
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_stop_strings_end_the_answer_and_never_leak(scripted, stop, text):
     chunks = list(scripted.chat("[ask]", stop=stop, stream=True, logprobs=True))
     assert joined(chunks) == text
     scored = [token for c in chunks if c.choices[0].logprobs for token in c.choices[0].logprobs.content]
-    assert text.startswith(bytes(byte for token in scored[3:] for byte in token.bytes).decode().lstrip())
+    assert text.startswith(bytes(byte for token in scored for byte in token.bytes).decode().lstrip())
 
 
 def test_completions_take_text_ids_and_lists(scripted, tiny):
@@ -130,6 +132,56 @@ def test_logprobs_match_transformers():
             assert forced.choices[0].logprobs.token_logprobs[0] - scored[0].logprob == pytest.approx(
                 logits[token] - logits[recorded["output_ids"][0]], abs=0.02
             )
+
+
+def test_a_prompt_is_scored_as_evaluation_harnesses_ask():
+    recorded = json.loads((REFERENCE / "qwen3.json").read_text())
+    asked, answer = recorded["prompt_ids"], recorded["output_ids"][:6]
+    with Server(REFERENCE / "qwen3", f"--devices cpu --context {len(asked) + 7}") as server:
+        options = {"temperature": 0, "logprobs": 1, "echo": True}
+        drawn = server.complete(asked, temperature=0, logprobs=1, max_tokens=6).choices[0].logprobs
+        # Whether or not the one token that follows ends the answer, it has the last score.
+        for more, fields in ((0, {}), (1, {}), (1, {"stop_token_ids": recorded["output_ids"][6:7]})):
+            result = server.complete(
+                [asked + answer, asked[:1]], max_tokens=more, extra_body=fields, **options
+            )
+            scores, single = (choice.logprobs for choice in result.choices)
+            assert result.usage.completion_tokens == 2 * more and len(single.tokens) == 1 + more
+            assert len(scores.tokens) == len(scores.text_offset) == len(asked) + 6 + more
+            assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+            values, tops = (each[len(asked) :][:6] for each in (scores.token_logprobs, scores.top_logprobs))
+            assert values == pytest.approx(drawn.token_logprobs, abs=0.01)
+            assert values == [max(top.values()) for top in tops]
+        full = server.complete(asked + answer + [5], max_tokens=0, **options).choices[0]
+        assert (full.finish_reason, len(full.logprobs.tokens)) == ("length", len(asked) + 7)
+
+
+def test_an_echo_comes_once_and_its_offsets_point_into_it(tiny):
+    options = {"echo": True, "logprobs": 0, "max_tokens": 2, "logit_bias": {3 + ord("x"): 100}}
+    chunks = [chunk.choices[0] for chunk in tiny.complete("é</s>a", stream=True, **options)]
+    whole = tiny.complete("é</s>a", **options).choices[0]
+    assert whole.text == "".join(chunk.text for chunk in chunks) == "é</s>axx"
+    assert whole.logprobs.text_offset == [offset for chunk in chunks for offset in chunk.logprobs.text_offset]
+    assert whole.logprobs.text_offset == [0, 0, 1, 1, 5, 6, 7]
+
+
+def test_tokens_in_the_forms_of_vllm_and_llama_cpp(tiny):
+    def post(path, **body):
+        return tiny.http.post(path, json=body).json()
+
+    ids = [3 + byte for byte in "hé".encode()]
+    assert post("/tokenize", content="hé")["tokens"] == ids
+    assert post("/tokenize", content="hé", add_special=True)["tokens"] == [1, *ids]
+    pieces = post("/tokenize", content="hé", with_pieces=True)["tokens"]
+    assert pieces[:2] == [{"id": ids[0], "piece": "h"}, {"id": ids[1], "piece": [0xC3]}]
+    counted = post("/v1/tokenize", prompt="a" * 600, return_token_strs=True)
+    assert (counted["count"], counted["max_model_len"], counted["token_strs"][:2]) == (601, 512, ["<s>", "a"])
+    assert post("/detokenize", tokens=[*ids, 2]) == {"prompt": "hé</s>", "content": "hé</s>"}
+    assert post("/detokenize", tokens=[5, 99999])["error"]["param"] == "tokens[1]"
+    messages = [{"role": "user", "content": "hi"}]
+    usage = post("/chat/completions", messages=messages, max_tokens=1)["usage"]
+    assert post("/tokenize", messages=messages)["count"] == usage["prompt_tokens"]
+    assert tiny.http.get("/models").json()["data"][0]["context_length"] == 512
 
 
 def test_json_mode(tiny, scripted):
@@ -203,17 +255,17 @@ def test_many_clients_at_once(scripted):
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 REFUSALS = [
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "does not support"),
+    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, None, "template"),
     ({"tool_choice": "required"}, "tool_choice", "tools"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "image_url"),
-    ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0]", "tools"),
+    ({"messages": [{"role": "function", "content": "4"}]}, "messages[0]", "tool_calls"),
     ({"messages": [{"role": "robot", "content": "4"}]}, "messages[0].role", "robot"),
     ({"messages": [{"role": "user"}]}, "messages[0].content", "text"),
     ({"messages": []}, "messages", "at least one"),
     ({"messages": [{"role": "user", "content": "no"}]}, None, "Not that"),
     ({"messages": [{"role": "user", "content": "x" * 5000}]}, "messages", "context length of 4096"),
     ({"messages": [{"role": "user", "content": "x" * 5000000}]}, "messages", "at least"),
-    ({"response_format": {"type": "json_schema"}}, "response_format", "json_object"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.schema", "a JSON schema"),
     ({"mirostat": 2}, "mirostat", "does not support"),
     ({"temperature": "hot"}, "temperature", "from 0 to 2"),
     ({"max_tokens": 0}, "max_tokens", "from 1"),
@@ -240,7 +292,8 @@ def test_fields_that_change_nothing_are_accepted(scripted):
 def test_no_value_in_any_field_gives_a_server_error(scripted):
     keys = """messages prompt n best_of stream_options stop stop_token_ids seed logit_bias logprobs
         top_logprobs echo response_format chat_template_kwargs top_k top_p
-        repeat_penalty ignore_eos""".split()
+        repeat_penalty ignore_eos tools tool_choice grammar json_schema
+        reasoning thinking max_tokens""".split()
     values = [
         True,
         -1,

@@ -1,6 +1,8 @@
 """The server's page, in Chromium."""
 
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from selenium.webdriver.common.keys import Keys
@@ -30,6 +32,36 @@ class Page:
     def ask(self, text):
         eventually(self.find("#send").is_displayed)
         self.find("#prompt").send_keys(text, Keys.ENTER)
+
+
+def test_works_behind_a_reverse_proxy_with_no_key(browser, tmp_path):
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            # Browsers send Sec-Fetch-Site only to secure addresses, which those of a home network are not.
+            headers = {k: v for k, v in self.headers.items() if k not in ("Host", "Sec-Fetch-Site")}
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            answer = behind.http.request(
+                self.command, self.path.removeprefix("/llm"), headers=headers, content=body
+            )
+            self.send_response(answer.status_code)
+            self.send_header("Content-Type", answer.headers["Content-Type"])
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_GET = do_POST = forward
+
+    with (
+        Server(write_scripted_model(tmp_path / "m"), "--devices cpu --context 256") as behind,
+        ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy,
+    ):
+        threading.Thread(target=proxy.serve_forever, args=[0.02]).start()
+        try:
+            browser.get(f"http://127.0.0.1:{proxy.server_port}/llm/")
+            Page(browser).ask("[ask]")
+            eventually(lambda: Page(browser).texts(".assistant .content") == ["It costs €42. The END."], 20)
+        finally:
+            browser.get("about:blank")
+            proxy.shutdown()
 
 
 @pytest.fixture(scope="module")

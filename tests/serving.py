@@ -70,6 +70,11 @@ class Server:
     def complete(self, prompt, **options):
         return self.client.completions.create(model="any", prompt=prompt, **options)
 
+    def prompt(self, messages, **fields):
+        """The text that the template makes of a chat."""
+        tokens = self.http.post("/tokenize", json={"messages": messages} | fields).json()["tokens"]
+        return self.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+
     def status(self):
         return self.http.get("/status").json()
 
