@@ -29,6 +29,7 @@ struct ServeOptions {
     std::string template_path;
     bool parses_special = false;
     int64_t concurrency = 16;
+    std::optional<Bytes> cache_bytes;
     int max_requests = 256;
     double drain_s = 120;
     HttpLimits limits;
@@ -68,10 +69,12 @@ std::string template_of(const ServeOptions& options) {
 Placement placement_of(const ServeOptions& options, const ModelSpec& spec) {
     Placement placement = with_saved_plan(options.placement, spec);
     Demand& demand = placement.demand;
-    if (demand.context == 0) demand.context = default_context(spec, 0);
+    placement.longest_context = demand.context > 0 ? demand.context : spec.context;
+    placement.cache_bytes = options.cache_bytes;
+    const int64_t half = placement.longest_context / 2;
     Workload& workload = demand.workload;
-    workload = {options.concurrency, std::clamp<int64_t>(demand.context / 2, 1, workload.prompt_tokens),
-                std::clamp<int64_t>(demand.context / 2, 1, workload.output_tokens)};
+    workload = {options.concurrency, std::clamp<int64_t>(half, 1, workload.prompt_tokens),
+                std::clamp<int64_t>(half, 1, workload.output_tokens)};
     placement.pool_may_shrink = true;
     return placement;
 }
@@ -82,11 +85,15 @@ void prepare_for_many_clients() {
     mallopt(M_ARENA_MAX, 2);
 }
 
-void announce(const ServeOptions& options, const std::string& name, const Plan& plan, int port,
+void announce(const ServeOptions& options, const std::string& name, const Deployment& deployment, int port,
               bool has_key) {
+    const Plan& plan = deployment.plan();
     const bool bracketed = options.host.find(':') != std::string::npos;
     note("{}: {}, context {}, a KV pool of {} tokens{}", name, describe_split(plan), plan.capacity.context,
          pool_cells(plan), plan.dp > 1 ? " in each replica" : "");
+    if (deployment.cache_bytes() > 0)
+        note("up to {} of host memory keep conversations that leave the pool",
+             format_bytes(deployment.cache_bytes()));
     if (!has_key && !options.host.starts_with("127.") && options.host != "localhost" && options.host != "::1")
         note("anyone who reaches this port can use the model; --api-key or {} guards it", key_variable);
     note("serving at http://{}:{}", bracketed ? "[" + options.host + "]" : options.host, port);
@@ -116,7 +123,7 @@ void serve(const ServeOptions& options) {
     const std::string chat_template = template_of(options);
     const ModelFile model(locate_model(parse_model_name(options.model)));
     Placement placement = placement_of(options, model.spec());
-    const Prompter prompter(model, chat_template, placement.demand.context, options.parses_special);
+    Prompter prompter(model, chat_template, placement.longest_context, options.parses_special);
     RequestTable table(options.max_requests, prompter.pieces(), options.speculation.drafting());
     Endpoints endpoints(name_of(options), api_key, origins, prompter, table);
     HttpLimits limits = options.limits;
@@ -127,9 +134,9 @@ void serve(const ServeOptions& options) {
 
     const std::unique_ptr<Drafter> drafter = options.speculation.prepare(model, placement);
     Deployment deployment(model, placement, Deployment::Prediction::if_needed);
-    const ReplicaSupervisor supervisor(deployment, table, drafter.get());
+    const ReplicaSupervisor supervisor(deployment, table, prompter, drafter.get());
     endpoints.watch(&supervisor);
-    announce(options, name_of(options), deployment.plan(), server.port(), !api_key.empty());
+    announce(options, name_of(options), deployment, server.port(), !api_key.empty());
     wait_until([] { return false; });
     drain(table, options.drain_s);
     endpoints.watch(nullptr);
@@ -155,6 +162,12 @@ void add_serve_command(Command& parent) {
                  "A special token's spelling in a message becomes that token");
     command.number("--concurrency", options->concurrency, 1, 4096,
                    "Users to plan for; the KV pool gets a full context for each, if they fit (default: 16)");
+    command.option(
+        "--cache-ram", "SIZE",
+        "Host memory for conversations that leave the KV pool; 0 for none (default: a third of what is free)",
+        [options](const std::string& size) {
+            options->cache_bytes = parse_number(size) == 0 ? 0 : parse_bytes(size);
+        });
     command.heading("Limits");
     command.number("--max-requests", options->max_requests, 1, 16384,
                    "Running and waiting together (default: 256)");

@@ -45,7 +45,7 @@ CompletionRequest prepare_chat(const ChatRequest& chat, const Prompter& prompter
     Request request = shared_request(chat, syntax.constraint(prompt.text, rules), prompter);
     request.prompt = std::move(prompt.tokens);
     request.boundaries = std::move(prompt.boundaries);
-    CompletionRequest completion{.copies = chat.choices};
+    CompletionRequest completion{.copies = chat.choices, .pieces = &prompter.pieces()};
     add_choices(
         std::move(request), prompter.context(), [&] { return syntax.parser(prompt.text, rules); },
         completion);
@@ -55,7 +55,10 @@ CompletionRequest prepare_chat(const ChatRequest& chat, const Prompter& prompter
 CompletionRequest prepare_text(const TextRequest& text, const Prompter& prompter) {
     Request request = shared_request(text, text_constraint(text.rules), prompter);
     if (text.echoes) request.prompt_logprobs = text.sampling.logprobs;
-    CompletionRequest completion{.copies = text.choices};
+    // A grammar is matched against the workers' pieces, so its answer must be spelt in those.
+    const bool is_free = request.sampling.constraint.grammar.empty();
+    CompletionRequest completion{.copies = text.choices,
+                                 .pieces = is_free ? &prompter.text_pieces() : &prompter.pieces()};
     for (const TextPrompt& prompt : text.prompts) {
         request.prompt = prompt.tokens;
         add_choices(request, prompter.context(), [&] { return AnswerParser(text.rules.stops); }, completion);

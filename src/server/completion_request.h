@@ -24,7 +24,8 @@ struct TextRequest : Decoding {
 struct CompletionRequest {
     std::vector<Request> requests;
     std::vector<AnswerParser> parsers;
-    int64_t copies = 1;  // choices for each prompt
+    int64_t copies = 1;    // choices for each prompt
+    const Pieces* pieces;  // the prompter's, in which the answers are spelt
 };
 
 // Throws if the prompt does not fit, with the code context_length_exceeded, or if a schema is at fault.

@@ -7,12 +7,12 @@ constexpr double watch_interval_s = 0.05;
 
 }  // namespace
 
-Generation::Generation(CompletionRequest request, RequestTable& table, const Pieces& pieces)
+Generation::Generation(CompletionRequest request, RequestTable& table)
     : table_(table), copies_(request.copies), unfinished_(std::ssize(request.requests)) {
     builders_.reserve(unfinished_);
     for (int64_t i = 0; i < unfinished_; ++i) {
         if (i % copies_ == 0) prompt_tokens_ += std::ssize(request.requests[i].prompt);
-        builders_.emplace_back(request.requests[i], std::move(request.parsers[i]), pieces);
+        builders_.emplace_back(request.requests[i], std::move(request.parsers[i]), *request.pieces);
     }
     first_id_ = table_.submit(std::move(request.requests), inbox_);
 }

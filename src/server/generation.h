@@ -16,8 +16,8 @@ public:
         int64_t reasoning = 0;  // of the output
     };
 
-    // Submits the request, or throws an ApiError. `table` and `pieces` must outlive this.
-    Generation(CompletionRequest request, RequestTable& table, const Pieces& pieces);
+    // Submits the request, or throws an ApiError. `table` must outlive this.
+    Generation(CompletionRequest request, RequestTable& table);
     // Cancels what is still running.
     ~Generation();
     Generation(const Generation&) = delete;

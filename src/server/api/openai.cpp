@@ -36,9 +36,8 @@ public:
     }
 
 protected:
-    ChoicesReply(const Exchange& exchange, const Decoding& decoding, bool is_chat)
-        : prompter_(exchange.prompter),
-          pieces_(prompter_.pieces()),
+    ChoicesReply(const Exchange& exchange, const Decoding& decoding, const Pieces& pieces, bool is_chat)
+        : pieces_(pieces),
           wants_logprobs_(decoding.sampling.logprobs >= 0),
           is_chat_(is_chat),
           includes_usage_(exchange.body["stream_options"]["include_usage"].flag()),
@@ -51,7 +50,6 @@ protected:
         return stream_event(envelope(OrderedJson::array({choice(index, std::move(fields), ending)}), true));
     }
 
-    const Prompter& prompter_;
     const Pieces& pieces_;
     const bool wants_logprobs_;
 
@@ -91,7 +89,7 @@ private:
 class ChatReply final : public ChoicesReply {
 public:
     ChatReply(const Exchange& exchange, const ChatRequest& chat)
-        : ChoicesReply(exchange, chat, true), calls_(chat.choices) {}
+        : ChoicesReply(exchange, chat, exchange.prompter.pieces(), true), calls_(chat.choices) {}
 
     std::string opening(const Generation& generation) override {
         std::string events;
@@ -202,8 +200,9 @@ struct TextScores {
 
 class TextReply final : public ChoicesReply {
 public:
-    TextReply(const Exchange& exchange, TextRequest text)
-        : ChoicesReply(exchange, text, false),
+    TextReply(const Exchange& exchange, TextRequest text, const Pieces& pieces)
+        : ChoicesReply(exchange, text, pieces, false),
+          prompter_(exchange.prompter),
           text_(std::move(text)),
           has_begun_(text_.prompts.size() * text_.choices) {}
 
@@ -257,6 +256,7 @@ private:
         }
     }
 
+    const Prompter& prompter_;
     const TextRequest text_;
     std::vector<bool> has_begun_;  // for each choice
 };
@@ -272,7 +272,8 @@ HttpResponse post_chat_completions(const Exchange& exchange) {
 HttpResponse post_completions(const Exchange& exchange) {
     TextRequest text = read_text_request(exchange.body, exchange.prompter);
     CompletionRequest completion = prepare_text(text, exchange.prompter);
-    return respond(exchange, std::move(completion), std::make_shared<TextReply>(exchange, std::move(text)));
+    auto reply = std::make_shared<TextReply>(exchange, std::move(text), *completion.pieces);
+    return respond(exchange, std::move(completion), std::move(reply));
 }
 
 }  // namespace inspan

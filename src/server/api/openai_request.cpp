@@ -172,7 +172,7 @@ TextPrompt read_text_prompt(const Field& body, const Field& field, const TextReq
     check_length(std::ssize(field.json()));
     for (const Field& id : field.items()) {
         prompt.tokens.push_back(read_token(id, prompter));
-        if (request.echoes) prompt.text += prompter.pieces()[prompt.tokens.back()];
+        if (request.echoes) prompt.text += prompter.text_pieces()[prompt.tokens.back()];
     }
     return prompt;
 }

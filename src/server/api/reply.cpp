@@ -13,7 +13,7 @@ public:
         : is_gone_(exchange.http.is_gone),
           record_(exchange.http.record),
           reply_(std::move(reply)),
-          generation_(std::move(request), exchange.table, exchange.prompter.pieces()) {}
+          generation_(std::move(request), exchange.table) {}
 
     ~RunningReply() {
         const Generation::Counts counts = generation_.counts();
