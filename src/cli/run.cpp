@@ -13,7 +13,6 @@
 #include "cli/summary.h"
 #include "hub/locate.h"
 #include "server/boundaries.h"
-#include "text/answer_text.h"
 
 namespace inspan {
 namespace {
@@ -66,10 +65,10 @@ public:
         : options_(options),
           model_(locate_model(parse_model_name(options.model))),
           tokenizer_(model_),
+          source_(model_.metadata().text("tokenizer.chat_template", "")),
           seed_(options.seed.value_or(std::random_device()())) {
-        const std::string source = model_.metadata().text("tokenizer.chat_template", "");
-        if (!options.raw && !options.prompt_ids && !source.empty())
-            advising_raw([&] { template_.emplace(source, tokenizer_.start_text(), tokenizer_.end_text()); });
+        if (!options.raw && !options.prompt_ids && !source_.empty())
+            advising_raw([&] { template_.emplace(source_, tokenizer_.start_text(), tokenizer_.end_text()); });
         if (options.system && !template_)
             throw bad_input("--system needs a chat template, and this prompt goes through none");
         if (options.system) messages_.push_back({"system", *options.system});
@@ -118,11 +117,12 @@ private:
     std::vector<Token> add_turn(const std::string& text) {
         if (!template_) return tokenizer_.encode(text, true);
         messages_.push_back({"user", text});
-        const std::string prompt = advising_raw([&] { return template_->render(messages_); });
-        reasoning_ = opens_reasoning(prompt) ? Reasoning::opened : Reasoning::possible;
+        const Conversation conversation{messages_};
+        const MarkedText prompt = advising_raw([&] { return template_->render(conversation); });
+        parser_ = syntax_.parser(prompt.bytes(), {});
         std::vector<Token> tokens = tokenizer_.encode(prompt, false);
         if (is_chatting_)
-            boundaries_ = find_boundaries(*template_, tokenizer_, {messages_, {}, prompt, tokens});
+            boundaries_ = find_boundaries(*template_, tokenizer_, {conversation, prompt, tokens});
         return tokens;
     }
 
@@ -139,10 +139,9 @@ private:
             deployment_->replica().cancel(request_);
         }
         // Templates want the reasoning apart, and gpt-oss's refuses an answer that still holds its channels.
-        const AnswerText::Part answer = AnswerText(reasoning_, {}).add(text_.text(), true);
-        messages_.push_back({"assistant", answer.content});
-        if (!answer.reasoning.empty())
-            messages_.back().extras.emplace_back("reasoning_content", answer.reasoning);
+        ChatMessage& answer = messages_.emplace_back(ChatMessage{"assistant"});
+        for (const auto& event : parser_.add(text_.text(), true))
+            (event.kind == AnswerEvent::Kind::reasoning ? answer.reasoning : answer.content) += event.text;
     }
 
     void check_room(int64_t prompt_tokens) const {
@@ -220,7 +219,7 @@ private:
         output_.push_back(output.token);
         if (logits_file_) logits_file_->write(std::as_bytes(std::span(output.logits.get_binary())));
         const std::string whole_characters =
-            text_.add(finish_ == Finish::stop ? "" : tokenizer_.piece(output.token));
+            text_.add(finish_ == Finish::stop ? "" : answer_piece(tokenizer_, syntax_, output.token));
         if (!options_.json) print(whole_characters);
     }
 
@@ -235,6 +234,8 @@ private:
     const RunOptions& options_;
     const ModelFile model_;
     const Tokenizer tokenizer_;
+    const std::string source_;  // of the chat template
+    const AnswerSyntax syntax_{source_};
     const uint64_t seed_;
     std::optional<ChatTemplate> template_;
     std::vector<ChatMessage> messages_;
@@ -251,7 +252,7 @@ private:
     RequestId request_ = 0;
     std::vector<Token> output_;
     TextStream text_;
-    Reasoning reasoning_ = Reasoning::ignored;
+    AnswerParser parser_{std::vector<std::string>()};
     Finish finish_ = Finish::not_yet;
 };
 

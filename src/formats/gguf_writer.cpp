@@ -69,6 +69,8 @@ void set_vocabulary(gguf_context* gguf, const Vocabulary& vocabulary) {
     if (!vocabulary.chat_template.empty()) {
         gguf_set_val_str(gguf, "tokenizer.chat_template", vocabulary.chat_template.c_str());
     }
+    if (!vocabulary.tool_template.empty())
+        gguf_set_val_str(gguf, "tokenizer.chat_template.tool_use", vocabulary.tool_template.c_str());
 }
 
 std::vector<std::byte> header_bytes(const ModelSpec& spec, const Vocabulary& vocabulary) {

@@ -182,17 +182,28 @@ std::map<std::string, int64_t> read_special_ids(const Path& folder, const Fields
     return special;
 }
 
+std::string listed_template(const Fields& settings, std::string_view name) {
+    if (!settings.value("chat_template").is_array()) return "";
+    for (const Json& entry : settings.list("chat_template")) {
+        const Fields named(entry, settings.origin());
+        if (named.text("name") == name) return named.text("template");
+    }
+    return "";
+}
+
+std::string read_tool_template(const Path& folder, const Fields& settings) {
+    const Path path = folder / tool_template_file;
+    return std::filesystem::exists(path) ? read_text(File::open(path).path(), mebibyte)
+                                         : listed_template(settings, "tool_use");
+}
+
 std::string read_chat_template(const Path& folder, const Fields& settings) {
     if (const Path path = folder / "chat_template.jinja"; std::filesystem::exists(path))
         return read_text(File::open(path).path(), mebibyte);
     if (const Path path = folder / "chat_template.json"; !settings.has("chat_template"))
         return Fields(read_if_present(path), path.string()).text("chat_template", "");
     if (!settings.value("chat_template").is_array()) return settings.text("chat_template", "");
-    for (const Json& entry : settings.list("chat_template")) {
-        const Fields named(entry, settings.origin());
-        if (named.text("name") == "default") return named.text("template");
-    }
-    return "";
+    return listed_template(settings, "default");
 }
 
 Vocabulary unused_tokens(int64_t size) {
@@ -246,6 +257,7 @@ Vocabulary import_vocabulary(const Path& folder, int64_t size) {
         vocabulary.special_ids.contains("bos") &&
         (vocabulary.model == "gemma4" || settings.flag("add_bos_token", opens_with_special_token(tokenizer)));
     vocabulary.chat_template = read_chat_template(folder, settings);
+    vocabulary.tool_template = read_tool_template(folder, settings);
     return vocabulary;
 }
 

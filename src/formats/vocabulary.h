@@ -34,6 +34,7 @@ struct Vocabulary {
     bool add_bos = false;
     bool add_space_prefix = false;
     std::string chat_template;
+    std::string tool_template;  // for chats with tools, if the checkpoint has one named tool_use
 };
 
 constexpr Bytes most_tokenizer_bytes = 128 * mebibyte;
@@ -41,10 +42,12 @@ constexpr Bytes most_tokenizer_bytes = 128 * mebibyte;
 // Throws for a token that is absurdly long, or spelt like another, on which libllama would abort.
 void check_tokens(std::span<const std::string> tokens, std::string_view origin);
 
+constexpr const char* tool_template_file = "additional_chat_templates/tool_use.jinja";
+
 // The files of a checkpoint that import_vocabulary reads, beside config.json.
-constexpr std::array vocabulary_file_names{"tokenizer.json", "tokenizer_config.json",
+constexpr std::array vocabulary_file_names{"tokenizer.json",         "tokenizer_config.json",
                                            "generation_config.json", "chat_template.jinja",
-                                           "chat_template.json"};
+                                           "chat_template.json",     tool_template_file};
 
 // Reads tokenizer.json and the files beside it. `size` is the height of the embedding table.
 // A folder with no tokenizer gives a model that takes only token ids.

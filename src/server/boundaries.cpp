@@ -7,45 +7,60 @@ namespace {
 
 // Other text after a boundary may join the tokens just before it.
 constexpr int64_t margin_tokens = 2;
+// A snapshot so soon after another saves less than it costs.
+constexpr int64_t least_gap_tokens = 32;
 
 // The bytes, in whole characters, that the chat has in common with another. Asking the template itself also
 // covers those that drop old reasoning, or move the system prompt into the last message.
-size_t common_bytes(const ChatTemplate& chat_template, const RenderedChat& chat,
-                    std::span<const ChatMessage> other) {
-    std::string text;
+size_t common_bytes(const ChatTemplate& chat_template, const std::string& text, const Conversation& other) {
+    MarkedText other_text;
     try {
-        text = chat_template.render(other, chat.variables);
+        other_text = chat_template.render(other);
     } catch (const Error&) {
         return 0;
     }
-    size_t bytes = std::ranges::mismatch(chat.text, text).in1 - chat.text.begin();
-    while (bytes > 0 && bytes < chat.text.size() && (chat.text[bytes] & 0xC0) == 0x80) --bytes;
+    size_t bytes = std::ranges::mismatch(text, other_text.bytes()).in1 - text.begin();
+    while (bytes > 0 && bytes < text.size() && (text[bytes] & 0xC0) == 0x80) --bytes;
     return bytes;
+}
+
+// Only the shorter side is encoded again. The count is exact, so that a later prompt names the same boundary.
+int64_t tokens_within(const Tokenizer& tokenizer, const RenderedChat& chat, size_t bytes) {
+    const size_t start = 2 * bytes < chat.text.size() ? 0 : tokenizer.last_special(chat.text, bytes);
+    const std::span<const Token> rest =
+        start == 0 ? chat.tokens
+                   : chat.tokens.last(std::min(chat.tokens.size(),
+                                               tokenizer.encode(chat.text.substr(start), false).size()));
+    const std::vector<Token> shared = tokenizer.encode(chat.text.substr(start, bytes - start), false);
+    return std::ssize(chat.tokens) - (rest.end() - std::ranges::mismatch(rest, shared).in1);
 }
 
 }  // namespace
 
 std::vector<int64_t> find_boundaries(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
                                      const RenderedChat& chat) {
-    const ChatMessage question{"user", "~"};
-    std::vector<ChatMessage> other_chat(chat.messages.begin(),
-                                        std::ranges::find(chat.messages, question.role, &ChatMessage::role));
-    other_chat.push_back(question);
-    std::vector<ChatMessage> next_turn(chat.messages.begin(), chat.messages.end());
-    next_turn.insert(next_turn.end(), {{"assistant", "~"}, question});
-
+    Conversation other = chat.conversation;
+    other.continues_last = false;
+    other.opens_turn = true;
     std::vector<int64_t> boundaries;
-    for (const std::vector<ChatMessage>* other : {&other_chat, &next_turn}) {
-        const size_t bytes = common_bytes(chat_template, chat, *other);
-        // Only the shorter side is encoded again. An error of a token is within the margin.
-        const int64_t tokens =
-            2 * bytes < chat.text.size()
-                ? std::ranges::mismatch(chat.tokens, tokenizer.encode(chat.text.substr(0, bytes), false))
-                          .in1 -
-                      chat.tokens.begin()
-                : std::ssize(chat.tokens) - std::ssize(tokenizer.encode(chat.text.substr(bytes), false));
-        if (tokens - margin_tokens > (boundaries.empty() ? 0 : boundaries.back()))
-            boundaries.push_back(tokens - margin_tokens);
+    const auto add_parting = [&](auto kept_end, std::initializer_list<ChatMessage> more, int64_t gap) {
+        other.messages.assign(chat.conversation.messages.begin(), kept_end);
+        other.messages.insert(other.messages.end(), more);
+        const size_t bytes = common_bytes(chat_template, chat.text.bytes(), other);
+        const int64_t position = tokens_within(tokenizer, chat, bytes) - margin_tokens;
+        if (position > (boundaries.empty() ? 0 : boundaries.back() + gap)) boundaries.push_back(position);
+    };
+    const std::vector<ChatMessage>& messages = chat.conversation.messages;
+    const ChatMessage question{"user", "~"};
+    add_parting(std::ranges::find(messages, question.role, &ChatMessage::role), {question}, 0);
+    const auto history_end = messages.end() - (chat.conversation.continues_last && !messages.empty() ? 1 : 0);
+    add_parting(history_end, {{"assistant", "~"}, question}, 0);
+    if (!other.tools.empty()) {
+        const ToolCall call{"~", other.tools.front().name, "{}"};
+        add_parting(
+            history_end,
+            {{.role = "assistant", .calls = {call}}, {.role = "tool", .content = "~", .call_id = call.id}},
+            least_gap_tokens);
     }
     return boundaries;
 }

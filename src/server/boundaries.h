@@ -8,14 +8,14 @@ namespace inspan {
 
 // A chat as the template rendered it, and the tokens of that.
 struct RenderedChat {
-    std::span<const ChatMessage> messages;
-    const Json& variables;
-    std::string_view text;
+    const Conversation& conversation;
+    const MarkedText& text;
     std::span<const Token> tokens;
 };
 
-// Rising positions, as Job::boundaries takes them: the end of what other chats with this system prompt share,
-// and the end of what the chat's next turn shares. One that the template does not show is left out.
+// Rising positions, as Job::boundaries takes them. They are the ends of what the prompt shares with other
+// chats of this system prompt and these tools, with the chat's next question, and with the result of its next
+// call. One that the template does not show is left out.
 std::vector<int64_t> find_boundaries(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
                                      const RenderedChat& chat);
 

@@ -32,7 +32,8 @@ const std::string& byte_spelling(char byte) {
     return spellings[static_cast<unsigned char>(byte)];
 }
 
-std::unique_ptr<RE2> compile_expression(const std::string& pattern, RE2::Options options) {
+std::unique_ptr<RE2> compile_expression(const std::string& pattern) {
+    RE2::Options options;
     options.set_max_mem(64 * mebibyte);
     options.set_log_errors(false);
     auto expression = std::make_unique<RE2>(pattern, options);
@@ -51,9 +52,9 @@ std::string in_re2_syntax(std::string pattern) {
 }  // namespace
 
 BytePairEncoder::BytePairEncoder(const SplitRule& rule, std::span<const std::string_view> tokens,
-                                 std::span<const Token> special, std::span<const std::string> merges)
+                                 std::span<const std::string> merges)
     : ignores_merges_(rule.ignores_merges),
-      word_(compile_expression(in_re2_syntax(rule.pattern), {})),
+      word_(compile_expression(in_re2_syntax(rule.pattern))),
       ids_(tokens.size()),
       merges_(merges.size()) {
     for (Token token = 0; token < std::ssize(tokens); ++token) ids_.emplace(tokens[token], token);
@@ -66,16 +67,6 @@ BytePairEncoder::BytePairEncoder(const SplitRule& rule, std::span<const std::str
         if (const Token result = find(std::string(left).append(right)); result != no_token)
             merges_.emplace(pair_key(find(left), find(right)), Merge{rank, result});
     }
-    std::vector<std::string> choices;
-    for (const Token token : special) {
-        if (!tokens[token].empty()) choices.push_back(RE2::QuoteMeta(tokens[token]));
-    }
-    if (choices.empty()) return;
-    // In order, so that RE2 joins their common beginnings.
-    std::ranges::sort(choices);
-    RE2::Options bytewise(RE2::Latin1);
-    bytewise.set_longest_match(true);
-    special_ = compile_expression(fmt::format("{}", fmt::join(choices, "|")), bytewise);
 }
 
 BytePairEncoder::~BytePairEncoder() = default;
@@ -87,17 +78,9 @@ Token BytePairEncoder::find(std::string_view spelling) const {
 
 void BytePairEncoder::encode(std::string_view text, std::vector<Token>& tokens) const {
     while (!text.empty()) {
-        absl::string_view special;
-        const bool has_special =
-            special_ && special_->Match(text, 0, text.size(), RE2::UNANCHORED, &special, 1);
-        std::string_view plain = has_special ? text.substr(0, special.data() - text.data()) : text;
-        text.remove_prefix(plain.size() + special.size());
-        while (!plain.empty()) {
-            const size_t size = word_size(plain);
-            encode_word(plain.substr(0, size), tokens);
-            plain.remove_prefix(size);
-        }
-        if (has_special) tokens.push_back(find(special));
+        const size_t size = word_size(text);
+        encode_word(text.substr(0, size), tokens);
+        text.remove_prefix(size);
     }
 }
 

@@ -17,12 +17,12 @@ namespace inspan {
 
 class BytePairEncoder {
 public:
-    // The spellings of `tokens` must outlive it. `special` are those that are found in text before it is cut
-    // into words. Each merge is "left right".
+    // The spellings of `tokens` must outlive it. Each merge is "left right".
     BytePairEncoder(const SplitRule& rule, std::span<const std::string_view> tokens,
-                    std::span<const Token> special, std::span<const std::string> merges);
+                    std::span<const std::string> merges);
     ~BytePairEncoder();
 
+    // It looks for no special tokens.
     void encode(std::string_view text, std::vector<Token>& tokens) const;
 
 private:
@@ -38,7 +38,6 @@ private:
 
     bool ignores_merges_;
     std::unique_ptr<re2::RE2> word_;
-    std::unique_ptr<re2::RE2> special_;  // null if there are none
     std::unordered_map<std::string_view, Token> ids_;
     std::unordered_map<uint64_t, Merge> merges_;  // by the two tokens
 };

@@ -17,7 +17,8 @@ bool MarkedText::has_literal(size_t begin, size_t end) const {
 
 MarkedText& MarkedText::operator+=(const MarkedText& more) {
     for (const auto [begin, end] : more.literals_) {
-        if (literals_.empty() || literals_.back().end < size() + begin) literals_.push_back({size() + begin, 0});
+        if (literals_.empty() || literals_.back().end < size() + begin)
+            literals_.push_back({size() + begin, 0});
         literals_.back().end = size() + end;
     }
     bytes_ += more.bytes_;

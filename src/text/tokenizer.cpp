@@ -11,7 +11,6 @@
 #include "formats/ggml_log.h"
 #include "formats/gguf_vocabulary.h"
 #include "text/byte_pair_encoder.h"
-#include "text/reasoning_tags.h"
 
 namespace inspan {
 namespace {
@@ -20,6 +19,9 @@ namespace {
 // character of a match, so one long word would overflow an ordinary stack.
 constexpr Bytes stack_per_byte = 2 * kibibyte;
 constexpr Bytes max_word_bytes = 128 * kibibyte;
+
+constexpr int special_kinds =
+    LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
 
 // The longest stretch that holds no space or line break between visible characters, and no punctuation
 // after a letter. No match is much longer.
@@ -62,15 +64,22 @@ std::shared_ptr<const BytePairEncoder> own_encoder_for(const ModelFile& model,
     const auto rule =
         std::ranges::find(split_rules(), model.metadata().text("tokenizer.ggml.pre", ""), &SplitRule::name);
     if (rule == split_rules().end() || !rule->libllama_differs) return nullptr;
-    constexpr int special_kinds =
-        LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
-    std::vector<std::string_view> spellings;
-    std::vector<Token> special;
+    std::vector<std::string_view> spellings(llama_vocab_n_tokens(vocabulary));
+    for (Token token = 0; token < std::ssize(spellings); ++token)
+        spellings[token] = llama_vocab_get_text(vocabulary, token);
+    return std::make_shared<const BytePairEncoder>(*rule, spellings, read_gguf_merges(model));
+}
+
+SpecialTokens special_tokens_of(const llama_vocab* vocabulary, Token html_tag) {
+    std::vector<SpecialToken> tokens;
     for (Token token = 0; token < llama_vocab_n_tokens(vocabulary); ++token) {
-        spellings.emplace_back(llama_vocab_get_text(vocabulary, token));
-        if ((llama_vocab_get_attr(vocabulary, token) & special_kinds) != 0) special.push_back(token);
+        const auto is = [&](int kinds) { return (llama_vocab_get_attr(vocabulary, token) & kinds) != 0; };
+        if (!is(special_kinds)) continue;
+        const bool is_control = is(LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN);
+        tokens.push_back({token, llama_vocab_get_text(vocabulary, token), is_control && token != html_tag,
+                          is(LLAMA_TOKEN_ATTR_LSTRIP), is(LLAMA_TOKEN_ATTR_RSTRIP)});
     }
-    return std::make_shared<const BytePairEncoder>(*rule, spellings, special, read_gguf_merges(model));
+    return SpecialTokens(std::move(tokens));
 }
 
 }  // namespace
@@ -98,29 +107,74 @@ Tokenizer::Tokenizer(const ModelFile& model) : model_(nullptr, llama_model_free)
     const auto tag = std::ranges::find(stops, "</s>", spelt);
     if (tag != stops.end() && end_text() != "</s>" && std::ranges::count(stops, "<end_of_turn>", spelt) > 0)
         html_tag_ = *tag;
+    special_ = special_tokens_of(vocabulary_, html_tag_);
+    adds_space_ = kind == "llama" && model.metadata().flag("tokenizer.ggml.add_space_prefix", true);
 }
 
 bool Tokenizer::ends_answer(Token token) const {
     return llama_vocab_is_eog(vocabulary_, token) && token != html_tag_;
 }
 
-std::vector<Token> Tokenizer::encode(std::string_view text, bool add_start) const {
+std::vector<Token> Tokenizer::encode(const MarkedText& text, bool add_start) const {
     if (vocabulary_ == nullptr) throw bad_input("this model has no tokenizer, so it takes only --prompt-ids");
-    if (own_encoder_) {
-        std::vector<Token> tokens;
-        if (add_start && names_start_ && llama_vocab_get_add_bos(vocabulary_))
-            tokens.push_back(llama_vocab_bos(vocabulary_));
-        own_encoder_->encode(text, tokens);
-        return tokens;
-    }
-    const Bytes word = longest_word(text);
+    const Bytes word = own_encoder_ ? 0 : longest_word(text.bytes());
     if (word > max_word_bytes) {
         throw bad_input("the text has a word of {}, beyond the tokenizer's limit of {}", format_bytes(word),
                         format_bytes(max_word_bytes));
     }
-    if (word < kibibyte) return tokenize(text, add_start);
-    return on_stack_of(word * stack_per_byte + 8 * mebibyte,
-                       std::packaged_task<std::vector<Token>()>([&] { return tokenize(text, add_start); }));
+    const auto task = [&] { return encode_fragments(text); };
+    std::vector<Token> tokens = word < kibibyte ? task()
+                                                : on_stack_of(word * stack_per_byte + 8 * mebibyte,
+                                                              std::packaged_task<std::vector<Token>()>(task));
+    if (!add_start || (own_encoder_ && !names_start_)) return tokens;
+    // A few vocabularies add an end token too.
+    std::vector<Token> framed = tokenize("", true);
+    const bool has_start = !framed.empty() && llama_vocab_get_add_bos(vocabulary_);
+    framed.insert(framed.begin() + (has_start ? 1 : 0), tokens.begin(), tokens.end());
+    return framed;
+}
+
+std::vector<Token> Tokenizer::encode_fragments(const MarkedText& text) const {
+    // A noncharacter joins nothing. After a cut it takes the space that belongs only after a special token.
+    const std::string decoy = "\uFDD0";
+    std::vector<Token> tokens;
+    bool follows_plain = false;
+    for (const Fragment& fragment : special_.partition(text)) {
+        const std::string plain = text.bytes().substr(fragment.begin, fragment.end - fragment.begin);
+        if (!fragment.is_plain()) {
+            tokens.push_back(fragment.token);
+        } else if (own_encoder_) {
+            own_encoder_->encode(plain, tokens);
+        } else {
+            const bool has_decoy = follows_plain && adds_space_;
+            const std::vector<Token> more = tokenize(has_decoy ? decoy + plain : plain, false);
+            const size_t skipped = has_decoy ? std::min(tokenize(decoy, false).size(), more.size()) : 0;
+            tokens.insert(tokens.end(), more.begin() + skipped, more.end());
+        }
+        follows_plain = fragment.is_plain();
+    }
+    return tokens;
+}
+
+size_t Tokenizer::last_special(const MarkedText& text, size_t end) const {
+    size_t last = 0;
+    for (const Fragment& fragment : special_.partition(text)) {
+        if (!fragment.is_plain() && fragment.end <= end) last = fragment.begin;
+    }
+    return last;
+}
+
+std::string Tokenizer::decode(std::span<const Token> tokens) const {
+    std::string text;
+    bool follows_plain = false;
+    for (const Token token : tokens) {
+        if (vocabulary_ == nullptr || token >= llama_vocab_n_tokens(vocabulary_)) continue;
+        const bool is_special = (llama_vocab_get_attr(vocabulary_, token) & special_kinds) != 0;
+        const std::string more = is_special ? spelling(token) : piece(token);
+        text += adds_space_ && !is_special && !follows_plain && more.starts_with(' ') ? more.substr(1) : more;
+        follows_plain = !is_special;
+    }
+    return text;
 }
 
 std::vector<Token> Tokenizer::tokenize(std::string_view text, bool add_start) const {
@@ -128,7 +182,7 @@ std::vector<Token> Tokenizer::tokenize(std::string_view text, bool add_start) co
     try {
         for (;;) {
             const int count = llama_tokenize(vocabulary_, std::to_address(text.begin()), std::ssize(text),
-                                             tokens.data(), std::ssize(tokens), add_start, true);
+                                             tokens.data(), std::ssize(tokens), add_start, false);
             tokens.resize(std::abs(count));
             if (count >= 0) return tokens;
         }
@@ -140,9 +194,7 @@ std::vector<Token> Tokenizer::tokenize(std::string_view text, bool add_start) co
 
 std::string Tokenizer::piece(Token token) const {
     if (vocabulary_ == nullptr || token >= llama_vocab_n_tokens(vocabulary_)) return "";
-    if (token == html_tag_ || (llama_vocab_is_control(vocabulary_, token) && !ends_answer(token) &&
-                               is_reasoning_token(spelling(token))))
-        return spelling(token);
+    if (token == html_tag_) return spelling(token);
     std::string text(32, '\0');
     for (;;) {
         const int size = llama_token_to_piece(vocabulary_, token, text.data(), std::ssize(text), 0, false);

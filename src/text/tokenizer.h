@@ -9,6 +9,7 @@
 
 #include "base/batch.h"
 #include "formats/model_file.h"
+#include "text/special_tokens.h"
 
 struct llama_model;
 struct llama_vocab;
@@ -22,10 +23,15 @@ public:
     // Loads no weights. A model without a vocabulary decodes to nothing and refuses to encode.
     explicit Tokenizer(const ModelFile& model);
 
-    // Special tokens in the text are recognised. `add_start` adds the start token if the model uses one.
-    std::vector<Token> encode(std::string_view text, bool add_start) const;
-    // The token's bytes, which may be part of a character. Control tokens have none, unless they mark
-    // off reasoning.
+    // Special tokens are recognised, except in literal text. `add_start` adds the start token if the model
+    // uses one.
+    std::vector<Token> encode(const MarkedText& text, bool add_start) const;
+    // Where the last special token before byte `end` begins, or 0. Text can be cut there with no change in
+    // its tokens.
+    size_t last_special(const MarkedText& text, size_t end) const;
+    // The text that gave these tokens, with control tokens spelt out.
+    std::string decode(std::span<const Token> tokens) const;
+    // The token's bytes, which may be part of a character. Control tokens have none.
     std::string piece(Token token) const;
 
     // The tokens that end an answer.
@@ -36,12 +42,15 @@ public:
     std::string end_text() const;
 
 private:
+    std::vector<Token> encode_fragments(const MarkedText& text) const;
     std::vector<Token> tokenize(std::string_view text, bool add_start) const;
     bool ends_answer(Token token) const;
 
     std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
     const llama_vocab* vocabulary_ = nullptr;
     std::shared_ptr<const BytePairEncoder> own_encoder_;
+    SpecialTokens special_;
+    bool adds_space_ = false;  // SentencePiece may put one before plain text
     bool names_start_ = false;
     Token html_tag_ = -1;  // Gemma 3's </s>, which libllama takes by its spelling for an end token
 };

@@ -2,10 +2,8 @@
 
 Needs torch, transformers, accelerate and tokenizers, which the tests themselves do not.
 
-    python record.py                    rewrites everything in this folder
+    python record.py                    rewrites the checkpoints in this folder
     python record.py experts            rewrites only the checkpoints that have experts
-    python record.py FOLDER OUT.json    renders every *.jinja in FOLDER; to check those, run the tests with
-                                        INSPAN_TEMPLATE_CASES=OUT.json
 """
 
 import json
@@ -18,7 +16,6 @@ import safetensors.torch
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers.utils.chat_template_utils import render_jinja_template
 
 HERE = Path(__file__).parent
 QUESTION = "Why is the sky blue?"
@@ -35,26 +32,6 @@ WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-CONVERSATIONS = [
-    [{"role": "user", "content": "Hello"}],
-    [
-        {"role": "system", "content": " Be brief. "},
-        {"role": "user", "content": 'Say "é"\n{{ twice }}'},
-        {"role": "assistant", "content": "<think>\nhm\n</think>\n\né é"},
-        {"role": "user", "content": "Again"},
-    ],
-    [
-        {"role": "user", "content": "2 + 2?"},
-        {"role": "assistant", "content": "4", "reasoning_content": "\nAdd them.\n"},
-        {"role": "user", "content": "Sure?"},
-    ],
-]
-# Each family has its own word for it.
-THINKING = [
-    {},
-    dict(enable_thinking=True, thinking=True, reasoning_effort="low", preserve_thinking=True),
-    dict(enable_thinking=False, thinking=False),
-]
 
 
 def byte_level_tokenizer(digits, whole_words):
@@ -222,31 +199,7 @@ def record_experts():
     )
 
 
-def rendered(source, messages, variables):
-    fixed = dict(chat_template=source, add_generation_prompt=True, bos_token="<s>", eos_token="</s>")
-    try:
-        return render_jinja_template([messages], **fixed, **variables)[0][0]
-    except Exception:  # The test then expects a refusal.
-        return None
-
-
-def record_templates(folder, target):
-    cases = []
-    for path in sorted(folder.glob("*.jinja")):
-        source = path.read_bytes().decode()
-        settings = THINKING if "thinking" in source or "reasoning_effort" in source else [{}]
-        chats = [
-            dict(messages=messages, variables=variables, expected=rendered(source, messages, variables))
-            for messages in CONVERSATIONS
-            for variables in settings
-        ]
-        cases.append({"name": path.name, "template": source, "chats": chats})
-    target.write_text("[\n" + ",\n".join(json.dumps(case) for case in cases) + "\n]\n")
-
-
 def main():
-    if len(sys.argv) == 3:
-        return record_templates(Path(sys.argv[1]), Path(sys.argv[2]))
     torch.set_grad_enabled(False)
     record_experts()
     if sys.argv[1:] == ["experts"]:
@@ -276,7 +229,6 @@ def main():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     record(model, transformers.AutoTokenizer.from_pretrained(name), "smollm2", 199)
-    record_templates(HERE / "templates", HERE / "templates.json")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ bool apply_test(std::string_view name, const Value& subject, const Arguments& ar
 Value apply_filter(std::string_view name, const Value& subject, const Arguments& arguments);
 Value apply_method(std::string_view name, const Value& object, const Arguments& arguments);
 Value apply_function(std::string_view name, const Arguments& arguments);
+// For the methods that change their object, such as `append`. It is replaced, so its copies stay as they are.
+Value apply_mutation(std::string_view name, Value& object, const Arguments& arguments);
 
+bool is_mutation(std::string_view name);
 bool is_function(std::string_view name);
 
 }  // namespace inspan::jinja

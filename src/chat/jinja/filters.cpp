@@ -21,11 +21,12 @@ Arguments after(const Arguments& arguments, size_t skipped) {
                  arguments.positional.end())};
 }
 
+Value sort_key(const Value& value) {
+    return value.as<std::string>() != nullptr ? Value(lower(value.text())) : value;
+}
+
 List sorted(List items, const Value& attribute) {
-    const auto key = [&](const Value& item) {
-        const Value value = attribute_of(item, attribute);
-        return value.as<std::string>() != nullptr ? Value(lower(value.text())) : value;
-    };
+    const auto key = [&](const Value& item) { return sort_key(attribute_of(item, attribute)); };
     std::stable_sort(items.begin(), items.end(),
                      [&](const Value& a, const Value& b) { return key(a) < key(b); });
     return items;
@@ -44,25 +45,31 @@ struct JsonWriter {
     void write(const Value& value, int64_t level) {
         const bool is_dict = value.as<Dict>() != nullptr;
         if (!is_dict && value.as<List>() == nullptr) return write_scalar(value);
-        List items = value.items();
-        if (is_dict && sort_keys) std::stable_sort(items.begin(), items.end());
+        List items = (is_dict ? apply_method("items", value, {}) : value).items();
+        if (is_dict && sort_keys)
+            std::ranges::stable_sort(items, std::less(),
+                                     [](const Value& pair) { return pair.at(int64_t{0}); });
         append(text, is_dict ? "{" : "[");
         for (size_t i = 0; i < items.size(); ++i) {
-            if (i > 0) append(text, separators.at(int64_t{0}).text());
+            if (i > 0) append(text, separators.at(int64_t{0}).marked());
             new_line(level + 1);
             if (is_dict) {
-                write_scalar(items[i].str());
-                append(text, separators.at(int64_t{1}).text());
+                write_scalar(items[i].at(int64_t{0}).str());
+                append(text, separators.at(int64_t{1}).marked());
             }
-            write(is_dict ? value.at(items[i]) : items[i], level + 1);
+            write(is_dict ? items[i].at(int64_t{1}) : items[i], level + 1);
         }
         if (!items.empty()) new_line(level);
         append(text, is_dict ? "}" : "]");
     }
 
     void write_scalar(const Value& value) {
-        if (const auto* string = value.as<std::string>())
-            return append(text, Json(*string).dump(-1, ' ', ascii, Json::error_handler_t::replace));
+        const auto escaped = [&](std::string_view run) {
+            const std::string json = Json(run).dump(-1, ' ', ascii, Json::error_handler_t::replace);
+            return json.substr(1, json.size() - 2);
+        };
+        if (const auto* string = value.as<MarkedText>())
+            return append(text, "\"" + string->changed(escaped) + "\"");
         if (!value.is_number() && value.as<None>() == nullptr)
             throw bad_input("{} cannot be written as JSON", value.repr());
         append(text, value.is_number() ? lower(value.repr()) : "null");
@@ -77,19 +84,30 @@ struct JsonWriter {
     Value indent;
     Value separators;
     bool sort_keys;
-    std::string text;
+    MarkedText text;
 };
 
-std::string indent(const std::string& text, const Arguments& arguments) {
+MarkedText indent(const Value& text, const Arguments& arguments) {
     const Value width = arguments.get(0, "width", int64_t{4});
-    const std::string margin = width.is_whole() ? apply_operator("*", " ", width).text() : width.text();
-    std::string result = arguments.get(1, "first").truthy() ? margin : "";
-    for (size_t i = 0; i < text.size(); ++i) {
-        append(result, {&text[i], 1});
-        const bool next_is_blank = i + 1 == text.size() || text[i + 1] == '\n';
-        if (text[i] == '\n' && (!next_is_blank || arguments.get(2, "blank").truthy())) append(result, margin);
+    const Value margin = width.is_whole() ? apply_operator("*", " ", width) : width;
+    const List lines = apply_method("split", text, {{"\n"}}).items();
+    MarkedText result;
+    for (size_t i = 0; i < lines.size(); ++i) {
+        if (i > 0) append(result, "\n");
+        if (i == 0 ? arguments.get(1, "first").truthy()
+                   : lines[i].truthy() || arguments.get(2, "blank").truthy())
+            append(result, margin.marked());
+        append(result, lines[i].marked());
     }
     return result;
+}
+
+List unique(const List& items) {
+    List kept;
+    for (const Value& item : items) {
+        if (std::ranges::find(kept, sort_key(item), sort_key) == kept.end()) kept.push_back(item);
+    }
+    return kept;
 }
 
 // select, reject, selectattr and rejectattr. Jinja takes anything false for an empty list here.
@@ -130,8 +148,8 @@ Value list_filter(std::string_view name, List items, const Arguments& arguments)
     if (name == "reverse" || (name == "sort" && arguments.get(0, "reverse").truthy()))
         std::ranges::reverse(items);
     if (name != "join") return items;
-    const std::string separator = arguments.get(0, "d", "").str();
-    std::string text;
+    const MarkedText separator = arguments.get(0, "d", "").str();
+    MarkedText text;
     for (size_t i = 0; i < items.size(); ++i) {
         if (i > 0) append(text, separator);
         append(text, attribute_of(items[i], arguments.get(1, "attribute")).str());
@@ -164,7 +182,7 @@ Value apply_filter(std::string_view name, const Value& subject, const Arguments&
     }
     if (name == "int" || name == "float") {
         const double number =
-            subject.is_number() ? subject.number() : parse_number(subject.str()).value_or(0);
+            subject.is_number() ? subject.number() : parse_number(subject.str().bytes()).value_or(0);
         return name == "float" ? Value(number)
                                : Value(static_cast<int64_t>(std::clamp(number, -0x1p53, 0x1p53)));
     }
@@ -174,6 +192,7 @@ Value apply_filter(std::string_view name, const Value& subject, const Arguments&
     if (name == "indent") return indent(subject.str(), arguments);
     if (name == "items") return subject.is_defined() ? apply_method("items", subject, {}) : List();
     if (name == "dictsort") return sorted(apply_method("items", subject, {}).items(), int64_t{0});
+    if (name == "unique") return unique(subject.items());
     if (name == "map") return map(subject, arguments);
     if (is_one_of(name, {"lower", "upper", "title", "capitalize", "replace"}))
         return apply_method(name, subject.str(), arguments);

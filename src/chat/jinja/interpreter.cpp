@@ -12,11 +12,15 @@ using Kind = Node::Kind;
 
 struct Scope {
     const Scope* outer = nullptr;
-    std::map<std::string, Value, std::less<>> variables;
+    mutable std::map<std::string, Value, std::less<>> variables;  // `append` changes one from an inner scope
+
+    Value* place_of(std::string_view name) const {
+        if (const auto found = variables.find(name); found != variables.end()) return &found->second;
+        return outer != nullptr ? outer->place_of(name) : nullptr;
+    }
 
     Value find(std::string_view name) const {
-        if (const auto found = variables.find(name); found != variables.end()) return found->second;
-        if (outer != nullptr) return outer->find(name);
+        if (const Value* value = place_of(name)) return *value;
         // Templates ask whether a function is defined before they call it.
         return is_function(name) ? Value(Macro{nullptr}) : Value();
     }
@@ -37,9 +41,13 @@ Dict loop_variable(const List& items, int64_t index) {
             {"nextitem", index + 1 < size ? items[index + 1] : Value()}};
 }
 
+Value printed(const Value& value) {
+    return value.as<MarkedText>() != nullptr ? value : value.str();
+}
+
 class Interpreter {
 public:
-    std::string run(const Node& root, const Dict& variables) {
+    MarkedText run(const Node& root, const Dict& variables) {
         for (const auto& [name, value] : variables) globals_.variables[name.text()] = value;
         try {
             return capture(root, globals_);
@@ -60,13 +68,13 @@ private:
         int& depth;
     };
 
-    std::string capture(const Node& body, Scope& scope) {
-        std::string text;
+    MarkedText capture(const Node& body, Scope& scope) {
+        MarkedText text;
         execute(body, scope, text);
         return text;
     }
 
-    Flow execute(const Node& node, Scope& scope, std::string& text) {
+    Flow execute(const Node& node, Scope& scope, MarkedText& text) {
         const Visit visit(*this, node);
         switch (node.kind) {
             case Kind::sequence:
@@ -82,10 +90,10 @@ private:
             case Kind::assignment: assign(node.children[0], evaluate(node.children[1], scope), scope); break;
             case Kind::macro: scope.variables[node.name] = Macro{&node}; break;
             default: {
-                const std::string output = evaluate(node.children[0], scope).str();
+                const Value output = printed(evaluate(node.children[0], scope));
                 // Each macro that is under way holds a text of its own.
-                Budget::hold(std::ssize(output));
-                append(text, output);
+                Budget::hold(std::ssize(output.text()));
+                append(text, output.marked());
             }
         }
         return Flow::onward;
@@ -100,17 +108,23 @@ private:
                 throw bad_input("cannot unpack {} values into {}", parts.size(), target.children.size());
             for (size_t i = 0; i < parts.size(); ++i) assign(target.children[i], parts[i], scope);
         } else {
-            const Value object = target.kind == Kind::item ? evaluate(target.children[0], scope) : Value();
-            if (object.as<Namespace>() == nullptr || value.as<Namespace>() != nullptr ||
-                target.children[1].kind != Kind::constant) {
-                throw bad_input("only names, and the fields of a namespace, can be set");
-            }
-            set_entry(*object.as<Namespace>()->fields, target.children[1].constant, value);
+            set_field(target, value, scope);
         }
     }
 
-    List loop_items(const Node& loop, const Scope& scope) {
-        const Value all = evaluate(loop.children[1], scope).items();
+    void set_field(const Node& target, const Value& value, const Scope& scope) {
+        const Value object = target.kind == Kind::item ? evaluate(target.children[0], scope) : Value();
+        if (object.as<Namespace>() == nullptr || value.as<Namespace>() != nullptr ||
+            target.children[1].kind != Kind::constant) {
+            throw bad_input("only names, and the fields of a namespace, can be set");
+        }
+        set_entry(*object.as<Namespace>()->fields, target.children[1].constant, value);
+    }
+
+    Value loop_items(const Node& loop, const Scope& scope) {
+        Value all = evaluate(loop.children[1], scope);
+        if (all.as<List>() == nullptr) all = all.items();
+        if (loop.children[2].constant.truthy()) return all;
         List items;
         for (const Value& item : *all.as<List>()) {
             Scope trial{&scope};
@@ -121,11 +135,12 @@ private:
     }
 
     // What a pass sets is gone by the next one.
-    void loop(const Node& node, Scope& scope, std::string& text) {
+    void loop(const Node& node, Scope& scope, MarkedText& text) {
         const Value chosen = loop_items(node, scope);
         const List& items = *chosen.as<List>();
         for (int64_t i = 0; i < std::ssize(items); ++i) {
-            Scope pass{&scope, {{"loop", loop_variable(items, i)}}};
+            Scope pass{&scope};
+            if (!node.name.empty()) pass.variables[node.name] = loop_variable(items, i);
             assign(node.children[0], items[i], pass);
             if (execute(node.children[3], pass, text) == Flow::leave_loop) break;
         }
@@ -137,6 +152,12 @@ private:
         for (const Node& node : nodes) {
             if (node.kind == Kind::keyword) {
                 result.named.emplace_back(node.name, evaluate(node.children[0], scope));
+            } else if (node.kind == Kind::spread) {
+                const Value all = evaluate(node.children[0], scope);
+                for (const Value& item : all.items()) {
+                    node.name == "*" ? result.positional.push_back(item)
+                                     : set_entry(result.named, item, all.at(item));
+                }
             } else {
                 result.positional.push_back(evaluate(node, scope));
             }
@@ -150,14 +171,33 @@ private:
         const Node* macro = callee.as<Macro>() != nullptr ? callee.as<Macro>()->definition : nullptr;
         if (macro == nullptr) return apply_function(node.name, given);
         Scope inner{&globals_};
+        Dict unnamed = given.named;
         for (size_t i = 1; i < macro->children.size(); ++i) {
             const Node& parameter = macro->children[i];
             const Value value = given.get(i - 1, parameter.name.c_str());
             inner.variables[parameter.name] = !value.is_defined() && parameter.kind == Kind::keyword
                                                   ? evaluate(parameter.children[0], inner)
                                                   : value;
+            std::erase_if(unnamed, [&](const auto& entry) { return entry.first.text() == parameter.name; });
         }
+        const size_t taken = std::min(macro->children.size() - 1, given.positional.size());
+        inner.variables.emplace("varargs", List(given.positional.begin() + taken, given.positional.end()));
+        inner.variables.emplace("kwargs", std::move(unnamed));
         return capture(macro->children[0], inner);
+    }
+
+    // The object is a variable, or a field of a namespace.
+    Value mutate(const Node& node, const Scope& scope) {
+        const Node& target = node.children[0];
+        const Arguments given = arguments(std::span(node.children).subspan(1), scope);
+        Value object = evaluate(target, scope);
+        Value result = apply_mutation(node.name, object, given);
+        if (target.kind == Kind::variable) {
+            *scope.place_of(target.name) = object;
+        } else {
+            set_field(target, object, scope);
+        }
+        return result;
     }
 
     Value evaluate(const Node& node, const Scope& scope) {
@@ -170,7 +210,9 @@ private:
             case Kind::item: return child(0).at(child(1));
             case Kind::slice: return apply_slice(child(0), child(1), child(2), child(3));
             case Kind::call: return call(node, scope);
-            case Kind::method: return apply_method(node.name, child(0), rest());
+            case Kind::method:
+                return is_mutation(node.name) ? mutate(node, scope)
+                                              : apply_method(node.name, child(0), rest());
             case Kind::filter: return apply_filter(node.name, child(0), rest());
             case Kind::test: return apply_test(node.name, child(0), rest());
             case Kind::negation: return !child(0).truthy();
@@ -202,7 +244,7 @@ private:
 
 }  // namespace
 
-std::string render(const Node& root, const Dict& variables, double seconds) {
+MarkedText render(const Node& root, const Dict& variables, double seconds) {
     const Budget budget(seconds);
     return Interpreter().run(root, variables);
 }

@@ -1,12 +1,10 @@
 // Runs a parsed template, in bounded time and memory.
 #pragma once
 
-#include <string>
-
 #include "chat/jinja/parser.h"
 
 namespace inspan::jinja {
 
-std::string render(const Node& root, const Dict& variables, double seconds = 3);
+MarkedText render(const Node& root, const Dict& variables, double seconds = 3);
 
 }  // namespace inspan::jinja

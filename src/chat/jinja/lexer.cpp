@@ -113,7 +113,7 @@ private:
         } else if (rest_[0] == '"' || rest_[0] == '\'') {
             string();
         } else {
-            const auto pairs = {"==", "!=", "<=", ">=", "//"};
+            const auto pairs = {"==", "!=", "<=", ">=", "//", "**"};
             emit(Kind::symbol,
                  take(std::ranges::any_of(pairs, [&](const char* pair) { return rest_.starts_with(pair); })
                           ? 2

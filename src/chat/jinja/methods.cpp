@@ -20,7 +20,13 @@ bool starts_with_any(std::string_view text, std::string_view characters) {
     return !text.empty() && find_text(characters, text.substr(0, character_size(text))) != npos;
 }
 
-std::string strip(std::string_view text, std::string_view characters, bool left, bool right) {
+// `part` is a view into the bytes of `whole`.
+MarkedText part_of(const MarkedText& whole, std::string_view part) {
+    return whole.substr(std::to_address(part.begin()) - whole.bytes().data(), part.size());
+}
+
+MarkedText strip(const MarkedText& whole, std::string_view characters, bool left, bool right) {
+    std::string_view text = whole.bytes();
     while (left && starts_with_any(text, characters)) text.remove_prefix(character_size(text));
     while (right && !text.empty()) {
         size_t last = text.size() - 1;
@@ -28,10 +34,11 @@ std::string strip(std::string_view text, std::string_view characters, bool left,
         if (!starts_with_any(text.substr(last), characters)) break;
         text = text.substr(0, last);
     }
-    return std::string(text);
+    return part_of(whole, text);
 }
 
-List split_words(std::string_view text, int64_t most_cuts) {
+List split_words(const MarkedText& whole, int64_t most_cuts) {
+    std::string_view text = whole.bytes();
     List words;
     for (;;) {
         while (starts_with_any(text, whitespace)) text.remove_prefix(character_size(text));
@@ -39,30 +46,35 @@ List split_words(std::string_view text, int64_t most_cuts) {
         size_t end = std::ssize(words) == most_cuts ? text.size() : 0;
         while (end < text.size() && !starts_with_any(text.substr(end), whitespace))
             end += character_size(text.substr(end));
-        words.emplace_back(std::string(text.substr(0, end)));
+        words.emplace_back(part_of(whole, text.substr(0, end)));
         text.remove_prefix(end);
     }
 }
 
-List split_at(std::string_view text, const std::string& separator, int64_t most_cuts) {
+List split_at(const MarkedText& whole, const std::string& separator, int64_t most_cuts) {
+    std::string_view text = whole.bytes();
     if (separator.empty()) throw bad_input("cannot split at an empty separator");
     List pieces;
     while (std::ssize(pieces) != most_cuts) {
         const size_t at = find_text(text, separator);
         if (at == npos) break;
-        pieces.emplace_back(std::string(text.substr(0, at)));
+        pieces.emplace_back(part_of(whole, text.substr(0, at)));
         text.remove_prefix(at + separator.size());
     }
-    pieces.emplace_back(std::string(text));
+    pieces.emplace_back(part_of(whole, text));
     return pieces;
 }
 
 // There is no search from the right in linear time, so this splits the mirror image.
-List split_from_right(std::string_view text, const std::string& separator, int64_t most_cuts) {
+List split_from_right(const MarkedText& whole, const std::string& separator, int64_t most_cuts) {
     const auto mirrored = [](std::string_view of) { return std::string(of.rbegin(), of.rend()); };
-    List pieces = split_at(mirrored(text), mirrored(separator), most_cuts);
-    for (Value& piece : pieces) piece = mirrored(piece.text());
+    List pieces = split_at(mirrored(whole.bytes()), mirrored(separator), most_cuts);
     std::ranges::reverse(pieces);
+    size_t at = 0;
+    for (Value& piece : pieces) {
+        piece = whole.substr(at, piece.text().size());
+        at += piece.text().size() + separator.size();
+    }
     return pieces;
 }
 
@@ -76,22 +88,33 @@ std::string capitalise(const std::string& text, bool every_word) {
     return result;
 }
 
-std::string format_fields(const std::string& pattern, const List& values) {
+// `bytes` are those of `text` in another case.
+MarkedText in_place_of(const MarkedText& text, const std::string& bytes) {
+    size_t end = 0;
+    return text.changed([&](std::string_view run) {
+        end += run.size();
+        return bytes.substr(end - run.size(), run.size());
+    });
+}
+
+MarkedText format_fields(const MarkedText& pattern, const List& values) {
     const List pieces = split_at(pattern, "{}", std::ssize(values));
-    std::string result = pieces.front().text();
-    for (size_t i = 1; i < pieces.size(); ++i) append(result, values[i - 1].str() + pieces[i].text());
+    MarkedText result = pieces.front().marked();
+    for (size_t i = 1; i < pieces.size(); ++i) append(result, values[i - 1].str() + pieces[i].marked());
     return result;
 }
 
-Value text_method(std::string_view name, const std::string& text, const Arguments& arguments) {
+Value text_method(std::string_view name, const MarkedText& marked, const Arguments& arguments) {
+    const std::string& text = marked.bytes();
     const Value first = arguments.get(0, "sep");
     if (name == "strip" || name == "lstrip" || name == "rstrip") {
-        return strip(text, first.is_absent() ? whitespace : first.text(), name != "rstrip", name != "lstrip");
+        return strip(marked, first.is_absent() ? whitespace : first.text(), name != "rstrip",
+                     name != "lstrip");
     }
     if (name == "split" || name == "rsplit") {
         const int64_t most_cuts = arguments.get(1, "maxsplit", int64_t{-1}).integer();
-        if (first.is_absent()) return split_words(text, most_cuts);
-        return (name == "split" ? split_at : split_from_right)(text, first.text(), most_cuts);
+        if (first.is_absent()) return split_words(marked, most_cuts);
+        return (name == "split" ? split_at : split_from_right)(marked, first.text(), most_cuts);
     }
     if (name == "startswith" || name == "endswith") {
         return std::ranges::any_of(
@@ -100,19 +123,20 @@ Value text_method(std::string_view name, const std::string& text, const Argument
             });
     }
     if (name == "replace") {
-        const List pieces = split_at(text, first.text(), arguments.get(2, "count", int64_t{-1}).integer());
+        const List pieces = split_at(marked, first.text(), arguments.get(2, "count", int64_t{-1}).integer());
         return apply_filter("join", pieces, {{arguments.get(1, "new")}});
     }
     if (name == "find") {
         const size_t at = find_text(text, first.text());
         return at == npos ? Value(int64_t{-1}) : apply_filter("length", text.substr(0, at), {});
     }
-    if (name == "count") return int64_t{std::ssize(split_at(text, first.text(), -1)) - 1};
-    if (name == "join") return apply_filter("join", first, {{text}});
-    if (name == "format") return format_fields(text, arguments.positional);
-    if (name == "lower") return lower(text);
-    if (name == "upper") return upper(text);
-    if (name == "title" || name == "capitalize") return capitalise(text, name == "title");
+    if (name == "count") return int64_t{std::ssize(split_at(marked, first.text(), -1)) - 1};
+    if (name == "join") return apply_filter("join", first, {{marked}});
+    if (name == "format") return format_fields(marked, arguments.positional);
+    if (name == "lower") return in_place_of(marked, lower(text));
+    if (name == "upper") return in_place_of(marked, upper(text));
+    if (name == "title" || name == "capitalize")
+        return in_place_of(marked, capitalise(text, name == "title"));
     throw bad_input("the text method '{:.40}' is not supported", name);
 }
 
@@ -143,7 +167,7 @@ std::string format_now(const std::string& pattern) {
 }  // namespace
 
 Value apply_method(std::string_view name, const Value& object, const Arguments& arguments) {
-    if (const auto* text = object.as<std::string>()) return text_method(name, *text, arguments);
+    if (const auto* text = object.as<MarkedText>()) return text_method(name, *text, arguments);
     if (const auto* entries = object.as<Dict>()) {
         if (name == "keys") return object.items();
         if (name == "get") {
@@ -158,6 +182,33 @@ Value apply_method(std::string_view name, const Value& object, const Arguments& 
     throw bad_input("{:.40} has no method '{:.40}'", object.repr(), name);
 }
 
+bool is_mutation(std::string_view name) {
+    return name == "append" || name == "extend" || name == "pop" || name == "update";
+}
+
+Value apply_mutation(std::string_view name, Value& object, const Arguments& arguments) {
+    const Value first = arguments.get(0, "");
+    if (object.as<List>() != nullptr && (name == "append" || name == "extend")) {
+        object = apply_operator("+", object, name == "append" ? List{first} : first.items());
+        return None{};
+    }
+    if (object.as<List>() != nullptr && name == "pop") {
+        List items = object.items();
+        const int64_t index = first.is_defined() ? first.integer() : -1;
+        Value item = object.at(index);
+        if (!item.is_defined()) throw bad_input("a list of {} has no item {} to pop", items.size(), index);
+        items.erase((index < 0 ? items.end() : items.begin()) + index);
+        object = std::move(items);
+        return item;
+    }
+    if (object.as<Dict>() == nullptr || name != "update") return apply_method(name, object, arguments);
+    Dict entries = *object.as<Dict>();
+    for (const Value& key : first.items()) set_entry(entries, key, first.at(key));
+    for (const auto& [key, value] : arguments.named) set_entry(entries, key, value);
+    object = std::move(entries);
+    return None{};
+}
+
 bool is_function(std::string_view name) {
     return name == "range" || name == "namespace" || name == "dict" || name == "strftime_now" ||
            name == "raise_exception";
@@ -168,7 +219,7 @@ Value apply_function(std::string_view name, const Arguments& arguments) {
     if (name == "dict") return arguments.named;
     if (name == "namespace") return Namespace{std::make_shared<Dict>(*Value(arguments.named).as<Dict>())};
     if (name == "strftime_now") return format_now(arguments.get(0, "format").text());
-    if (name == "raise_exception") throw bad_input("{:.300}", arguments.get(0, "message").str());
+    if (name == "raise_exception") throw bad_input("{:.300}", arguments.get(0, "message").str().bytes());
     throw bad_input("the function '{:.40}' is not defined", name);
 }
 

@@ -10,15 +10,23 @@ namespace {
 bool contains(const Value& container, const Value& wanted) {
     if (const auto* text = container.as<std::string>())
         return find_text(*text, wanted.text()) != std::string::npos;
-    return std::ranges::any_of(container.items(), [&](const Value& item) { return item == wanted; });
+    const auto* list = container.as<List>();
+    const auto has = [&](const List& items) { return std::ranges::find(items, wanted) != items.end(); };
+    return list != nullptr ? has(*list) : has(container.items());
 }
 
 // By doubling, since millions of small steps would outlast the template's time.
-std::string repeat(const std::string& text, int64_t times) {
+MarkedText repeat(const MarkedText& text, int64_t times) {
     const size_t size = text.size() * std::clamp<int64_t>(times, 0, max_value_bytes + 1);
-    std::string repeated = text.substr(0, size);
+    MarkedText repeated = text.substr(0, size);
     while (repeated.size() < size) append(repeated, repeated.substr(0, size - repeated.size()));
     return repeated;
+}
+
+size_t offset_of_character(std::string_view text, int64_t index) {
+    size_t at = 0;
+    for (; index > 0 && at < text.size(); --index) at += character_size(text.substr(at));
+    return at;
 }
 
 // In doubles, which are exact for any count or index, and cannot overflow.
@@ -48,19 +56,19 @@ Value apply_operator(std::string_view symbol, const Value& left, const Value& ri
     if (symbol == ">=") return !(left < right);
     if (symbol == "in") return contains(right, left);
     if (symbol == "~") return left.str() + right.str();
-    if (symbol == "+" && left.as<std::string>() != nullptr) return left.text() + right.text();
+    if (symbol == "+" && left.as<std::string>() != nullptr) return left.marked() + right.marked();
     if (symbol == "+" && left.as<List>() != nullptr && right.as<List>() != nullptr) {
         List joined = left.items();
         joined.insert(joined.end(), right.as<List>()->begin(), right.as<List>()->end());
         return joined;
     }
-    if (symbol == "*" && left.as<std::string>() != nullptr) return repeat(left.text(), right.integer());
+    if (symbol == "*" && left.as<std::string>() != nullptr) return repeat(left.marked(), right.integer());
     return arithmetic(symbol, left, right);
 }
 
 Value apply_slice(const Value& object, const Value& start, const Value& stop, const Value& step) {
-    const List items = object.items();
-    const int64_t size = std::ssize(items);
+    const auto* text = object.as<MarkedText>();
+    const int64_t size = apply_filter("length", object, {}).integer();
     const int64_t stride = step.is_absent() ? 1 : std::clamp(step.integer(), -size - 1, size + 1);
     if (stride == 0) throw bad_input("a slice has a step of zero");
     const int64_t lowest = stride > 0 ? 0 : -1;
@@ -69,11 +77,16 @@ Value apply_slice(const Value& object, const Value& start, const Value& stop, co
         return std::clamp(bound.integer() < 0 ? bound.integer() + size : bound.integer(), lowest,
                           size + lowest);
     };
+    const int64_t first = place(start, stride < 0);
+    const int64_t end = place(stop, stride > 0);
+    if (text != nullptr && stride == 1) {
+        const size_t begin = offset_of_character(text->bytes(), first);
+        return text->substr(begin, offset_of_character(text->bytes(), std::max(first, end)) - begin);
+    }
+    const Value items = object.as<List>() != nullptr ? object : object.items();
     List chosen;
-    for (int64_t i = place(start, stride < 0), end = place(stop, stride > 0); stride > 0 ? i < end : i > end;
-         i += stride)
-        chosen.push_back(items[i]);
-    return object.as<std::string>() != nullptr ? apply_filter("join", chosen, {}) : chosen;
+    for (int64_t i = first; stride > 0 ? i < end : i > end; i += stride) chosen.push_back(items.at(i));
+    return text != nullptr ? apply_filter("join", chosen, {}) : chosen;
 }
 
 bool apply_test(std::string_view name, const Value& subject, const Arguments& arguments) {

@@ -18,6 +18,11 @@ std::vector<Node> nodes(Nodes... each) {
     return all;
 }
 
+bool reads(const Node& node, std::string_view variable) {
+    return (node.kind == Kind::variable && node.name == variable) ||
+           std::ranges::any_of(node.children, [&](const Node& child) { return reads(child, variable); });
+}
+
 class Parser {
 public:
     explicit Parser(std::string_view source) : lexemes_(lex(source)) {}
@@ -111,6 +116,7 @@ private:
         if (accept("for")) return loop();
         if (accept("set")) return assignment();
         if (accept("macro")) return macro();
+        if (accept("filter")) return filter_block();
         if (accept("generation")) return block_until("endgeneration");
         if (sees({"break", "continue"})) return make(Kind::jump, name());
         throw unexpected("if, for, set or macro");
@@ -136,7 +142,8 @@ private:
         close();
         Node body = statements({"else", "endfor"});
         Node otherwise = name() == "else" ? block_until("endfor") : make(Kind::sequence, "");
-        return make(Kind::loop, "",
+        const char* const title = reads(body, "loop") ? "loop" : "";
+        return make(Kind::loop, title,
                     nodes(std::move(targets), std::move(iterable), std::move(condition), std::move(body),
                           std::move(otherwise)));
     }
@@ -145,6 +152,21 @@ private:
         Node target = tuple(&Parser::postfix);
         Node value = accept("=") ? tuple(&Parser::expression) : block_until("endset");
         return make(Kind::assignment, "", nodes(std::move(target), std::move(value)));
+    }
+
+    Node filter_block() {
+        Node filters = constant({});
+        do {
+            std::string title = name();
+            std::vector<Node> children = nodes(std::move(filters));
+            filters = make(Kind::filter, std::move(title),
+                           sees({"("}) ? arguments(std::move(children)) : std::move(children));
+        } while (accept("|"));
+        Node* subject = &filters;
+        while (subject->kind == Kind::filter) subject = &subject->children.front();
+        *subject = block_until("endfilter");
+        filters.depth += subject->depth;
+        return make(Kind::output, "", nodes(std::move(filters)));
     }
 
     Node macro() {
@@ -247,6 +269,9 @@ private:
                 std::string key = name();
                 expect("=");
                 before.push_back(make(Kind::keyword, std::move(key), nodes(expression())));
+            } else if (sees({"*", "**"})) {
+                std::string stars = lexemes_[next_++].text;
+                before.push_back(make(Kind::spread, std::move(stars), nodes(expression())));
             } else {
                 before.push_back(expression());
             }
@@ -264,8 +289,9 @@ private:
             }
             expect(".");
             Node key = peek().kind == Lexeme::Kind::number ? primary() : constant(name());
-            object = sees({"("}) ? make(Kind::method, key.constant.str(), arguments(nodes(std::move(object))))
-                                 : make(Kind::item, "", nodes(std::move(object), std::move(key)));
+            object = sees({"("})
+                         ? make(Kind::method, key.constant.str().bytes(), arguments(nodes(std::move(object))))
+                         : make(Kind::item, "", nodes(std::move(object), std::move(key)));
         }
         return object;
     }

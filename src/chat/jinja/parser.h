@@ -25,12 +25,13 @@ struct Node {
         filter,       // subject, arguments
         test,         // subject, arguments
         keyword,      // the value of a named argument, or a parameter's default
+        spread,       // a list or a dictionary of arguments; `name` is * or **
         binary,       // left, right; `name` is the operator
         negation,     // operand of `not`
         conditional,  // condition, then, else; an expression or a statement
         sequence,     // statements; as an expression, what they print
         output,       // expression
-        loop,         // targets, iterable, condition, body, else
+        loop,         // targets, iterable, condition, body, else; `name` is loop if the body reads that
         assignment,   // target, value
         macro,        // body, parameters
         jump,         // `name` is break or continue

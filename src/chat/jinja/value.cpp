@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ctime>
+
+#include "chat/jinja/builtins.h"
 
 namespace inspan::jinja {
 namespace {
@@ -13,10 +16,14 @@ void check_size(size_t bytes) {
         throw bad_input("a value grew beyond the limit of {}", format_bytes(max_value_bytes));
 }
 
-std::string quoted(const std::string& text) {
-    const char quote =
-        text.find('\'') != std::string::npos && text.find('"') == std::string::npos ? '"' : '\'';
-    std::string result(1, quote);
+double seconds_on(clockid_t clock) {
+    timespec now{};
+    clock_gettime(clock, &now);
+    return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
+}
+
+std::string escaped(std::string_view text, char quote) {
+    std::string result;
     for (const char c : text) {
         if (const size_t special = std::string_view("\n\r\t\\").find(c); special != std::string_view::npos) {
             result += {'\\', "nrt\\"[special]};
@@ -26,7 +33,13 @@ std::string quoted(const std::string& text) {
             result += c == quote ? std::string{'\\', c} : std::string{c};
         }
     }
-    return result + quote;
+    return result;
+}
+
+MarkedText quoted(const MarkedText& text) {
+    const auto has = [&](char c) { return text.bytes().find(c) != std::string::npos; };
+    const std::string quote = has('\'') && !has('"') ? "\"" : "'";
+    return quote + text.changed([&](std::string_view run) { return escaped(run, quote[0]); }) + quote;
 }
 
 Value entry_of(const Dict& entries, const Value& key) {
@@ -36,7 +49,10 @@ Value entry_of(const Dict& entries, const Value& key) {
 
 }  // namespace
 
-Budget::Budget(double seconds) : seconds_(seconds) {
+Budget::Budget(double seconds)
+    : seconds_(seconds),
+      started_(seconds_on(CLOCK_THREAD_CPUTIME_ID)),
+      next_check_(seconds_on(CLOCK_MONOTONIC_COARSE) + seconds) {
     budget = this;
 }
 
@@ -45,8 +61,10 @@ Budget::~Budget() {
 }
 
 void Budget::check_time() {
-    if (budget != nullptr && budget->elapsed_.seconds() > budget->seconds_)
-        throw bad_input("it ran for longer than the limit of {} s", budget->seconds_);
+    if (budget == nullptr || seconds_on(CLOCK_MONOTONIC_COARSE) < budget->next_check_) return;
+    const double left = budget->started_ + budget->seconds_ - seconds_on(CLOCK_THREAD_CPUTIME_ID);
+    if (left <= 0) throw bad_input("it ran for longer than the limit of {} s", budget->seconds_);
+    budget->next_check_ = seconds_on(CLOCK_MONOTONIC_COARSE) + left;
 }
 
 void Budget::hold(Bytes bytes) {
@@ -68,9 +86,10 @@ std::shared_ptr<const Content> Budget::share(Content content, Bytes bytes) {
             }};
 }
 
-Value::Value(std::string text) : bytes_(16 + std::ssize(text)) {
+Value::Value(MarkedText text) : bytes_(16 + std::ssize(text)) {
     check_size(text.size());
-    data_ = Budget::share(std::move(text), bytes_);
+    const Bytes marks = std::ssize(text.literals()) * Bytes{sizeof(MarkedText::Range)};
+    data_ = Budget::share(std::move(text), bytes_ + marks);
 }
 
 Value::Value(List items) {
@@ -96,8 +115,8 @@ void Value::count_in(const Value& part) {
         throw bad_input("a value nests deeper than the limit of {}", max_value_depth);
 }
 
-const std::string& Value::text() const {
-    if (const auto* text = as<std::string>()) return *text;
+const MarkedText& Value::marked() const {
+    if (const auto* text = as<MarkedText>()) return *text;
     throw bad_input("expected text, found {:.60}", repr());
 }
 
@@ -117,11 +136,10 @@ List Value::items() const {
     List result;
     if (const auto* entries = as<Dict>()) {
         for (const auto& entry : *entries) result.push_back(entry.first);
-    } else if (const auto* text = as<std::string>()) {
+    } else if (const auto* text = as<MarkedText>()) {
         check_size(text->size() * 16);
-        for (std::string_view rest = *text; !rest.empty(); rest.remove_prefix(character_size(rest))) {
-            result.emplace_back(std::string(rest.substr(0, character_size(rest))));
-        }
+        for (size_t at = 0; at < text->size(); at += result.back().text().size())
+            result.emplace_back(text->substr(at, character_size(std::string_view(text->bytes()).substr(at))));
     } else if (is_defined()) {
         throw bad_input("cannot loop over {:.60}", repr());
     }
@@ -140,34 +158,39 @@ Value Value::at(const Value& key) const {
     if (const auto* entries = as<Dict>()) return entry_of(*entries, key);
     if (const auto* space = as<Namespace>()) return entry_of(*space->fields, key);
     if (!key.is_whole()) return {};
-    if (as<std::string>() != nullptr) return Value(items()).at(key);
+    if (as<std::string>() != nullptr) {
+        const Value stop = key.integer() == -1 ? Value() : apply_operator("+", key, int64_t{1});
+        const Value character = apply_slice(*this, key, stop, {});
+        return character.truthy() ? character : Value();
+    }
     const auto* list = as<List>();
     if (list == nullptr) return {};
     const int64_t index = key.integer() < 0 ? key.integer() + std::ssize(*list) : key.integer();
     return index >= 0 && index < std::ssize(*list) ? (*list)[index] : Value();
 }
 
-std::string Value::str() const {
-    if (const auto* text = as<std::string>()) return *text;
-    return is_defined() ? repr() : "";
+MarkedText Value::str() const {
+    if (const auto* text = as<MarkedText>()) return *text;
+    return is_defined() ? marked_repr() : "";
 }
 
-std::string Value::repr() const {
-    if (const auto* text = as<std::string>()) return quoted(*text);
+MarkedText Value::marked_repr() const {
+    if (const auto* text = as<MarkedText>()) return quoted(*text);
     if (const auto* flag = as<bool>()) return *flag ? "True" : "False";
     if (const auto* whole = as<int64_t>()) return std::to_string(*whole);
     if (const auto* real = as<double>()) {
         const std::string digits = fmt::format("{}", *real);
         return digits.find_first_of(".en") == std::string::npos ? digits + ".0" : digits;
     }
-    std::vector<std::string> parts;
+    MarkedText parts;
     if (const auto* list = as<List>()) {
-        for (const Value& item : *list) parts.push_back(item.repr());
-        return fmt::format("[{}]", fmt::join(parts, ", "));
+        for (const Value& item : *list) parts += (parts.empty() ? "" : ", ") + item.marked_repr();
+        return "[" + parts + "]";
     }
     if (const auto* entries = as<Dict>()) {
-        for (const auto& [key, value] : *entries) parts.push_back(key.repr() + ": " + value.repr());
-        return fmt::format("{{{}}}", fmt::join(parts, ", "));
+        for (const auto& [key, value] : *entries)
+            parts += (parts.empty() ? "" : ", ") + key.marked_repr() + ": " + value.marked_repr();
+        return "{" + parts + "}";
     }
     return as<None>() != nullptr ? "None" : is_defined() ? "<object>" : "Undefined";
 }
@@ -197,7 +220,7 @@ void set_entry(Dict& entries, const Value& key, Value value) {
     (found == entries.end() ? entries.emplace_back(key, Value()) : *found).second = std::move(value);
 }
 
-void append(std::string& text, std::string_view more) {
+void append(MarkedText& text, const MarkedText& more) {
     check_size(text.size() + more.size());
     text += more;
 }

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "text/marked_text.h"
 
 namespace inspan::jinja {
 
@@ -15,8 +16,8 @@ namespace inspan::jinja {
 constexpr Bytes max_value_bytes = 32 * mebibyte;
 constexpr int max_value_depth = 64;
 
-// Bounds the time and the memory of all that is done with values on this thread, while it exists. It must
-// outlive the values that are made meanwhile.
+// Bounds the processor time and the memory of all that is done with values on this thread, while it exists.
+// It must outlive the values that are made meanwhile.
 class Budget {
 public:
     static constexpr Bytes most_bytes = 256 * mebibyte;
@@ -36,7 +37,8 @@ public:
 
 private:
     double seconds_;
-    Stopwatch elapsed_;
+    double started_;     // on the thread's own clock
+    double next_check_;  // on the wall's, which is cheaper to read
     Bytes held_ = 0;
 };
 
@@ -63,7 +65,8 @@ public:
     Value(int64_t number) : data_(number) {}
     Value(double number) : data_(number) {}
     Value(const char* text) : Value(std::string(text)) {}
-    Value(std::string text);
+    Value(std::string text) : Value(MarkedText(std::move(text))) {}
+    Value(MarkedText text);
     Value(List items);
     Value(Dict entries);
     Value(Namespace space) : data_(std::move(space)) {}
@@ -72,8 +75,10 @@ public:
     // Null if the value is of another type.
     template <class Type>
     const Type* as() const {
-        if constexpr (std::is_same_v<Type, std::string> || std::is_same_v<Type, List> ||
-                      std::is_same_v<Type, Dict>) {
+        if constexpr (std::is_same_v<Type, std::string>) {
+            return as<MarkedText>() == nullptr ? nullptr : &as<MarkedText>()->bytes();
+        } else if constexpr (std::is_same_v<Type, MarkedText> || std::is_same_v<Type, List> ||
+                             std::is_same_v<Type, Dict>) {
             const auto* shared = std::get_if<std::shared_ptr<const Type>>(&data_);
             return shared == nullptr ? nullptr : shared->get();
         } else {
@@ -86,7 +91,8 @@ public:
     bool is_number() const { return is_whole() || as<double>() != nullptr; }
 
     // These throw for a value of the wrong type.
-    const std::string& text() const;
+    const MarkedText& marked() const;
+    const std::string& text() const { return marked().bytes(); }
     int64_t integer() const;
     double number() const;
     // A list's items, a dictionary's keys, or the characters of text.
@@ -95,8 +101,10 @@ public:
     bool truthy() const;
     // An item, an entry or a field; undefined if there is none.
     Value at(const Value& key) const;
-    std::string str() const;
-    std::string repr() const;
+    // As Python's str and repr. Literal bytes stay so through these, and through all that is done to text.
+    MarkedText str() const;
+    MarkedText marked_repr() const;
+    std::string repr() const { return marked_repr().bytes(); }
 
     friend bool operator==(const Value& a, const Value& b);
     friend bool operator<(const Value& a, const Value& b);
@@ -104,7 +112,7 @@ public:
 private:
     void count_in(const Value& part);
 
-    std::variant<Undefined, None, bool, int64_t, double, std::shared_ptr<const std::string>,
+    std::variant<Undefined, None, bool, int64_t, double, std::shared_ptr<const MarkedText>,
                  std::shared_ptr<const List>, std::shared_ptr<const Dict>, Namespace, Macro>
         data_;
     Bytes bytes_ = 16;
@@ -114,7 +122,7 @@ private:
 void set_entry(Dict& entries, const Value& key, Value value);
 
 // Throws if the result would pass the limit.
-void append(std::string& text, std::string_view more);
+void append(MarkedText& text, const MarkedText& more);
 
 // Where `part` first is in `text`, or npos. It takes linear time, which std::string::find does not.
 size_t find_text(std::string_view text, std::string_view part);
