@@ -91,15 +91,15 @@ private:
         };
         const bool may_wait = first <= max_opening_spaces && !is_last_ && !is_stopped(rest_.size());
         if (calls_in(CallSyntax::Place::header)) {
-            const Fit fit = calls_->opens(rest_);
-            if (fit == Fit::yes) place_ = Place::calls;
-            if (fit != Fit::no) return fit == Fit::yes;
+            const TextFit fit = calls_->opens(rest_);
+            if (fit == TextFit::yes) place_ = Place::calls;
+            if (fit != TextFit::no) return fit == TextFit::yes;
         }
         for (const ReasoningTags& tags : known_reasoning_tags) {
             if ((is_opened && &tags != tags_) || first > max_opening_spaces) continue;
-            const Match start = Match{rest_.substr(first)}.text(tags.start);
-            if (start.fit == Fit::so_far && may_wait) return false;
-            if (start.fit != Fit::yes || is_stopped(first + tags.start.size() - 1)) continue;
+            const TextMatch start = TextMatch{rest_.substr(first)}.text(tags.start);
+            if (start.fit == TextFit::so_far && may_wait) return false;
+            if (start.fit != TextFit::yes || is_stopped(first + tags.start.size() - 1)) continue;
             tags_ = &tags;
             if (!has_messages()) rest_ = start.rest;
             break;
@@ -116,12 +116,12 @@ private:
     bool read_content_start() {
         take(std::min(rest_.find_first_not_of(white_space), rest_.size()), Next::unknown);
         if (!stop().empty() || (rest_.empty() && !is_last_)) return false;
-        const Fit fit = calls_->opens(rest_);
-        if (fit == Fit::so_far && !is_last_) return false;
+        const TextFit fit = calls_->opens(rest_);
+        if (fit == TextFit::so_far && !is_last_) return false;
         call_may_start_ = false;
         const bool is_cut_off =
-            fit == Fit::so_far && !find_marker(rest_, layout_.calls->markers(), true).marker.empty();
-        return fit == Fit::yes || is_cut_off ? begin_calls() : true;
+            fit == TextFit::so_far && !find_marker(rest_, layout_.calls->markers(), true).marker.empty();
+        return fit == TextFit::yes || is_cut_off ? begin_calls() : true;
     }
 
     bool read_text() {
@@ -130,9 +130,9 @@ private:
         take(found.at, !is_end ? Next::unknown : place_ == Place::content ? Next::nothing : Next::marker);
         if (found.marker.empty() || !stop().empty()) return false;
         if (found.marker == end_) return end_part();
-        const Fit fit = calls_->opens(rest_);
-        if (fit == Fit::no) take(found.marker.size(), Next::unknown);
-        return fit == Fit::no || ((fit == Fit::yes || is_last_) && begin_calls());
+        const TextFit fit = calls_->opens(rest_);
+        if (fit == TextFit::no) take(found.marker.size(), Next::unknown);
+        return fit == TextFit::no || ((fit == TextFit::yes || is_last_) && begin_calls());
     }
 
     // A message that is addressed to a tool that cannot be called is not for the user either.

@@ -43,21 +43,21 @@ CallReader::CallReader(const CallSyntax& syntax, std::span<const Tool> tools) : 
 }
 
 CallReader::Head CallReader::opening(std::string_view text) const {
-    Head best{{text, Fit::no}};
+    Head best{{text, TextFit::no}};
     for (const CallSyntax::Opening& each : syntax_.openings) {
-        const Head head = named(Match{text}.text(each.marker).pattern(each.rest));
+        const Head head = named(TextMatch{text}.text(each.marker).pattern(each.rest));
         if (head.match.fit > best.match.fit) best = head;
     }
     return best;
 }
 
 // A name may begin another, so it counts only with the start of its arguments.
-CallReader::Head CallReader::named(Match before) const {
-    if (before.fit != Fit::yes) return {before};
-    Head best{{before.rest, Fit::no}};
+CallReader::Head CallReader::named(TextMatch before) const {
+    if (before.fit != TextFit::yes) return {before};
+    Head best{{before.rest, TextFit::no}};
     for (const KnownTool& tool : tools_) {
-        const Match head = before.text(tool.name).any(syntax_.after_name);
-        const Fit fit = head.pattern(syntax_.parameters ? "~<" : "{").fit;
+        const TextMatch head = before.text(tool.name).any(syntax_.after_name);
+        const TextFit fit = head.pattern(syntax_.parameters ? "~<" : "{").fit;
         if (fit > best.match.fit) best = {{head.rest, fit}, &tool};
     }
     return best;
@@ -65,8 +65,8 @@ CallReader::Head CallReader::named(Match before) const {
 
 CallReader::Progress CallReader::read(std::string_view& text, std::vector<AnswerEvent>& events) {
     events_ = &events;
-    Match match{text};
-    while (match.fit == Fit::yes && place_ != Place::done) {
+    TextMatch match{text};
+    while (match.fit == TextFit::yes && place_ != Place::done) {
         const size_t known = arguments_.size();
         match = step(match.rest);
         if (arguments_.size() <= known) continue;
@@ -75,12 +75,12 @@ CallReader::Progress CallReader::read(std::string_view& text, std::vector<Answer
         events.back().text.append(arguments_, known);
     }
     text = match.rest;
-    if (place_ != Place::done) return match.fit == Fit::no ? Progress::malformed : Progress::needs_more;
+    if (place_ != Place::done) return match.fit == TextFit::no ? Progress::malformed : Progress::needs_more;
     place_ = Place::opening;
     return Progress::done;
 }
 
-Match CallReader::step(std::string_view text) {
+TextMatch CallReader::step(std::string_view text) {
     switch (place_) {
         case Place::opening: return begin_call(opening(text), text);
         case Place::object:
@@ -88,21 +88,21 @@ Match CallReader::step(std::string_view text) {
         case Place::parameter: return read_key(text);
         case Place::string: return read_string(text);
         case Place::close:
-            return pass(text, Match{text}.pattern("~").text(syntax_.parameters->close), Place::parameter);
+            return pass(text, TextMatch{text}.pattern("~").text(syntax_.parameters->close), Place::parameter);
         case Place::tail: return read_tail(text);
         default: return read_after_call(text);
     }
 }
 
 // Fixed text is taken whole or not at all.
-Match CallReader::pass(std::string_view text, Match match, Place next) {
-    if (match.fit != Fit::yes) return {text, match.fit};
+TextMatch CallReader::pass(std::string_view text, TextMatch match, Place next) {
+    if (match.fit != TextFit::yes) return {text, match.fit};
     place_ = next;
     return match;
 }
 
-Match CallReader::begin_call(const Head& head, std::string_view text) {
-    if (head.match.fit == Fit::yes) {
+TextMatch CallReader::begin_call(const Head& head, std::string_view text) {
+    if (head.match.fit == TextFit::yes) {
         tool_ = head.tool;
         events_->push_back({AnswerEvent::Kind::call, tool_->name});
         arguments_ = syntax_.parameters ? "{" : "";
@@ -111,35 +111,35 @@ Match CallReader::begin_call(const Head& head, std::string_view text) {
     return pass(text, head.match, syntax_.parameters ? Place::parameter : Place::object);
 }
 
-Match CallReader::read_json(std::string_view text) {
+TextMatch CallReader::read_json(std::string_view text) {
     if (is_padded_) {
-        const Match value = Match{text}.pattern("~");
-        if (value.fit != Fit::yes) return {text, value.fit};
+        const TextMatch value = TextMatch{text}.pattern("~");
+        if (value.fit != TextFit::yes) return {text, value.fit};
         text = value.rest;
         is_padded_ = false;
     }
-    if (!json_.read(text, arguments_)) return {text, Fit::so_far};
+    if (!json_.read(text, arguments_)) return {text, TextFit::so_far};
     place_ = place_ == Place::object ? Place::tail : Place::close;
     return {text};
 }
 
-Match CallReader::read_key(std::string_view text) {
+TextMatch CallReader::read_key(std::string_view text) {
     const ParameterTags& tags = *syntax_.parameters;
-    const Match start = Match{text}.pattern("~");
-    if (const Match end = start.text(tags.end); end.fit != Fit::no) {
-        if (end.fit == Fit::yes) arguments_ += '}';
+    const TextMatch start = TextMatch{text}.pattern("~");
+    if (const TextMatch end = start.text(tags.end); end.fit != TextFit::no) {
+        if (end.fit == TextFit::yes) arguments_ += '}';
         return pass(text, end, Place::tail);
     }
-    const Match open = start.text(tags.open);
-    if (open.fit != Fit::yes) return {text, open.fit};
+    const TextMatch open = start.text(tags.open);
+    if (open.fit != TextFit::yes) return {text, open.fit};
     const size_t size = open.rest.substr(0, max_parameter_name_size + 1).find(tags.before_string[0]);
     if (size == std::string_view::npos)
-        return {text, open.rest.size() > max_parameter_name_size ? Fit::no : Fit::so_far};
-    const Match string = Match{open.rest.substr(size)}.pattern(tags.before_string);
-    const Match other = Match{open.rest.substr(size)}.pattern(tags.before_other);
-    const Match& best = string.fit > other.fit ? string : other;
-    if (best.fit != Fit::yes) return {text, best.fit};
-    begin_value(open.rest.substr(0, size), string.fit == Fit::yes, other.fit == Fit::yes);
+        return {text, open.rest.size() > max_parameter_name_size ? TextFit::no : TextFit::so_far};
+    const TextMatch string = TextMatch{open.rest.substr(size)}.pattern(tags.before_string);
+    const TextMatch other = TextMatch{open.rest.substr(size)}.pattern(tags.before_other);
+    const TextMatch& best = string.fit > other.fit ? string : other;
+    if (best.fit != TextFit::yes) return {text, best.fit};
+    begin_value(open.rest.substr(0, size), string.fit == TextFit::yes, other.fit == TextFit::yes);
     return best;
 }
 
@@ -156,18 +156,18 @@ void CallReader::begin_value(std::string_view key, bool fits_string, bool fits_o
     json_ = JsonReader();
 }
 
-Match CallReader::read_string(std::string_view text) {
+TextMatch CallReader::read_string(std::string_view text) {
     const ParameterTags& tags = *syntax_.parameters;
     if (is_padded_) {
-        const Match value = Match{text}.text(tags.padding);
-        if (value.fit == Fit::so_far) return value;
+        const TextMatch value = TextMatch{text}.text(tags.padding);
+        if (value.fit == TextFit::so_far) return value;
         text = value.rest;
         is_padded_ = false;
     }
     const FoundMarker end = find_marker(text, string_ends_, false);
     add_to_string(text.substr(0, end.at), !end.marker.empty());
     text.remove_prefix(end.at);
-    if (end.marker.empty()) return {text, Fit::so_far};
+    if (end.marker.empty()) return {text, TextFit::so_far};
     place_ = Place::close;
     return {text};
 }
@@ -190,22 +190,22 @@ void CallReader::add_to_string(std::string_view text, bool is_whole) {
     if (is_whole) arguments_ += '"';
 }
 
-Match CallReader::read_tail(std::string_view text) {
-    Match tail = Match{text}.any(syntax_.tail);
-    if (tail.fit == Fit::yes && !is_valid_json(arguments_)) tail.fit = Fit::no;
-    if (tail.fit == Fit::yes) {
+TextMatch CallReader::read_tail(std::string_view text) {
+    TextMatch tail = TextMatch{text}.any(syntax_.tail);
+    if (tail.fit == TextFit::yes && !is_valid_json(arguments_)) tail.fit = TextFit::no;
+    if (tail.fit == TextFit::yes) {
         events_->push_back({AnswerEvent::Kind::call_end});
         arguments_.clear();
     }
     return pass(text, tail, Place::after_call);
 }
 
-Match CallReader::read_after_call(std::string_view text) {
+TextMatch CallReader::read_after_call(std::string_view text) {
     if (!syntax_.between.empty()) {
-        const Head next = named(Match{text}.pattern(syntax_.between));
-        if (next.match.fit != Fit::no) return begin_call(next, text);
+        const Head next = named(TextMatch{text}.pattern(syntax_.between));
+        if (next.match.fit != TextFit::no) return begin_call(next, text);
     }
-    return pass(text, Match{text}.pattern(syntax_.close), Place::done);
+    return pass(text, TextMatch{text}.pattern(syntax_.close), Place::done);
 }
 
 }  // namespace inspan

@@ -19,7 +19,7 @@ public:
     CallReader(const CallSyntax& syntax, std::span<const Tool> tools);
 
     // Whether the text begins with a call, as far as the whole name of a tool.
-    Fit opens(std::string_view text) const { return opening(text).match.fit; }
+    TextFit opens(std::string_view text) const { return opening(text).match.fit; }
 
     // Takes what it can from `text`, which at first, and again after `done`, must open a call.
     Progress read(std::string_view& text, std::vector<AnswerEvent>& events);
@@ -32,22 +32,22 @@ private:
         ParameterTypes types;
     };
     struct Head {
-        Match match;
+        TextMatch match;
         const KnownTool* tool = nullptr;
     };
 
     Head opening(std::string_view text) const;
-    Head named(Match before) const;
+    Head named(TextMatch before) const;
 
     // Each reads from the start of the text, and says how far it came, and whether it can go on.
-    Match step(std::string_view text);
-    Match begin_call(const Head& head, std::string_view text);
-    Match read_json(std::string_view text);
-    Match read_key(std::string_view text);
-    Match read_string(std::string_view text);
-    Match read_tail(std::string_view text);
-    Match read_after_call(std::string_view text);
-    Match pass(std::string_view text, Match match, Place next);
+    TextMatch step(std::string_view text);
+    TextMatch begin_call(const Head& head, std::string_view text);
+    TextMatch read_json(std::string_view text);
+    TextMatch read_key(std::string_view text);
+    TextMatch read_string(std::string_view text);
+    TextMatch read_tail(std::string_view text);
+    TextMatch read_after_call(std::string_view text);
+    TextMatch pass(std::string_view text, TextMatch match, Place next);
 
     void begin_value(std::string_view key, bool fits_string, bool fits_other);
     void add_to_string(std::string_view text, bool is_whole);

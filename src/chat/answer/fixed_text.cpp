@@ -19,23 +19,25 @@ bool stands_for_space(std::string_view pattern, size_t at) {
     return pattern[at] == '\n' || pattern[at] == '~';
 }
 
-Match skip_run(std::string_view text, size_t least, size_t most, int (*belongs)(int)) {
+TextMatch skip_run(std::string_view text, size_t least, size_t most, int (*belongs)(int)) {
     size_t size = 0;
     while (size < std::min(text.size(), most) && belongs(static_cast<unsigned char>(text[size])) != 0) ++size;
-    return {text.substr(size), size == text.size() ? Fit::so_far : size < least ? Fit::no : Fit::yes};
+    return {text.substr(size), size == text.size() ? TextFit::so_far
+                               : size < least      ? TextFit::no
+                                                   : TextFit::yes};
 }
 
 }  // namespace
 
-Match Match::text(std::string_view expected) const {
-    if (fit != Fit::yes) return *this;
+TextMatch TextMatch::text(std::string_view expected) const {
+    if (fit != TextFit::yes) return *this;
     if (rest.starts_with(expected)) return {rest.substr(expected.size())};
-    return {rest, expected.starts_with(rest) ? Fit::so_far : Fit::no};
+    return {rest, expected.starts_with(rest) ? TextFit::so_far : TextFit::no};
 }
 
-Match Match::pattern(std::string_view expected) const {
-    Match match = *this;
-    for (size_t at = 0; at < expected.size() && match.fit == Fit::yes; ++at) {
+TextMatch TextMatch::pattern(std::string_view expected) const {
+    TextMatch match = *this;
+    for (size_t at = 0; at < expected.size() && match.fit == TextFit::yes; ++at) {
         if (stands_for_space(expected, at)) {
             match = skip_run(match.rest, 0, max_spaces_read, [](int byte) { return std::isspace(byte); });
         } else if (expected[at] == '#') {
@@ -47,10 +49,10 @@ Match Match::pattern(std::string_view expected) const {
     return match;
 }
 
-Match Match::any(std::span<const std::string> patterns) const {
-    Match best{rest, Fit::no};
+TextMatch TextMatch::any(std::span<const std::string> patterns) const {
+    TextMatch best{rest, TextFit::no};
     for (const std::string& each : patterns)
-        if (const Match match = pattern(each); match.fit > best.fit) best = match;
+        if (const TextMatch match = pattern(each); match.fit > best.fit) best = match;
     return best;
 }
 
@@ -59,9 +61,9 @@ FoundMarker find_marker(std::string_view text, std::span<const std::string> mark
         bool may_come = false;
         for (const std::string& marker : markers) {
             if (marker[0] != text[at]) continue;
-            const Fit fit = Match{text.substr(at)}.text(marker).fit;
-            if (fit == Fit::yes) return {at, marker};
-            may_come = may_come || fit == Fit::so_far;
+            const TextFit fit = TextMatch{text.substr(at)}.text(marker).fit;
+            if (fit == TextFit::yes) return {at, marker};
+            may_come = may_come || fit == TextFit::so_far;
         }
         if (may_come && !is_last) return {at};
     }

@@ -14,16 +14,16 @@ namespace inspan {
 
 constexpr std::string_view white_space = " \t\r\n";
 
-enum class Fit { no, so_far, yes };
+enum class TextFit { no, so_far, yes };
 
 // A place in a text whose end may be still to come. Each step does nothing unless all before it fitted.
-struct Match {
+struct TextMatch {
     std::string_view rest;
-    Fit fit = Fit::yes;
+    TextFit fit = TextFit::yes;
 
-    Match text(std::string_view expected) const;
-    Match pattern(std::string_view expected) const;
-    Match any(std::span<const std::string> patterns) const;
+    TextMatch text(std::string_view expected) const;
+    TextMatch pattern(std::string_view expected) const;
+    TextMatch any(std::span<const std::string> patterns) const;
 };
 
 // The first place where one of some markers stands, or may yet stand; else the end of the text.

@@ -34,8 +34,8 @@ bool JsonReader::read(std::string_view& text, std::string& json) {
 bool JsonReader::read_outside(std::string_view& text, std::string& json) {
     const char byte = text[0];
     const bool is_space = white_space.find(byte) != std::string_view::npos;
-    if (const Match quote = Match{text}.text(style_.quote); quote.fit != Fit::no) {
-        if (quote.fit == Fit::so_far) return false;
+    if (const TextMatch quote = TextMatch{text}.text(style_.quote); quote.fit != TextFit::no) {
+        if (quote.fit == TextFit::so_far) return false;
         text = quote.rest;
         json += '"';
         place_ = Place::string;
@@ -46,11 +46,11 @@ bool JsonReader::read_outside(std::string_view& text, std::string& json) {
     if (expects_key_ && style_.bare_keys && !is_space && byte != '}') place_ = Place::bare_key;
     if (place_ != Place::outside) return true;
     for (const ValueWord& word : value_words) {
-        const Match match = Match{text}.text(word.python);
-        if (match.fit == Fit::no) continue;
-        if (match.fit == Fit::yes) json += word.json;
+        const TextMatch match = TextMatch{text}.text(word.python);
+        if (match.fit == TextFit::no) continue;
+        if (match.fit == TextFit::yes) json += word.json;
         text = match.rest;
-        return match.fit == Fit::yes;
+        return match.fit == TextFit::yes;
     }
     text.remove_prefix(1);
     json += byte;
