@@ -1,6 +1,8 @@
 """Models with windows or recurrent layers resume chats and take back draft tokens, to the same answers."""
 
+import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -40,6 +42,52 @@ def test_later_chats_resume_at_the_snapshots_of_an_earlier_one(model):
     for answer, expected in zip((first, turn, other), computed, strict=True):
         assert cached(expected) == 0
         assert logprobs(answer)[:10] == pytest.approx(logprobs(expected)[:10], abs=0.01)
+
+
+def agent_turns():
+    """The messages of 30 requests. Every sixth follows a question, and the others a call and its result."""
+    messages = [SYSTEM]
+    for turn in range(30):
+        if turn % 6 == 0:
+            messages += [{"role": "assistant", "content": "Done.", "reasoning_content": "That was all."}][
+                :turn
+            ]
+            messages += [{"role": "user", "content": f"Mend fault {turn}."}]
+        else:
+            call = {"id": f"c{turn}", "function": {"name": "read", "arguments": f'{{"line": {turn}}}'}}
+            messages += [
+                {"role": "assistant", "reasoning_content": f"Is it line {turn}?", "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": call["id"], "content": f"x = {turn}"},
+            ]
+        yield list(messages)
+
+
+# The template drops the reasoning of earlier questions, so a question parts far back from the prompt before it.
+@pytest.mark.parametrize("model", ["glm4_moe", "gemma3", "qwen3_5"])
+def test_each_turn_of_an_agent_reuses_what_it_repeats(model, tmp_path):
+    folder = shutil.copytree(FAMILIES / model, tmp_path / model)
+    shutil.copy(REFERENCE / "templates" / "agent.jinja", folder / "chat_template.jinja")
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = 8192
+    (folder / "config.json").write_text(json.dumps(config))
+    schema = {"type": "object", "properties": {"line": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "read", "parameters": schema}}]
+    shares, before = [], []
+    with Server(
+        folder, "--devices cpu --concurrency 1 --context 8192", {"INSPAN_CACHE": str(tmp_path)}
+    ) as server:
+        for messages in agent_turns():
+            tokens = server.http.post("/tokenize", json={"messages": messages, "tools": tools}).json()[
+                "tokens"
+            ]
+            answer = server.chat(
+                messages, tools=tools, max_tokens=40, seed=1, extra_body={"ignore_eos": True}
+            )
+            if repeated := len(os.path.commonprefix([before, tokens])):
+                shares.append(cached(answer) / repeated)
+            before = tokens
+    print(f"{model}: the worst turn reuses {min(shares):.1%} of what it repeats")
+    assert len(shares) == 29 and min(shares) >= 0.95
 
 
 @pytest.mark.parametrize("model", ["gemma3", "qwen3_5"])

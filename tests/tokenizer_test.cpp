@@ -1,6 +1,8 @@
 // Imported tokenizers against the ids that Hugging Face's library gave (reference/record_tokenizers.py).
 #include "text/tokenizer.h"
 
+#include <llama-cpp.h>
+
 #include "base/strings.h"
 #include "formats/gguf_writer.h"
 #include "support/models.h"
@@ -70,6 +72,75 @@ TEST_P(FamilyTokenizer, EncodesDecodesAndStopsAsItsMakersDoes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Tokenizer, FamilyTokenizer, testing::ValuesIn(names_in(tokenizers)),
+                         [](const auto& each) { return each.param; });
+
+// A SentencePiece vocabulary, and one of byte pairs, with added tokens that overlap in every way.
+class AddedTokens : public testing::TestWithParam<std::string> {
+protected:
+    AddedTokens() {
+        Vocabulary vocabulary = import_vocabulary(Path(REFERENCE_FOLDER) / GetParam(), size);
+        for (size_t i = 0; i < added_.size(); ++i) {
+            vocabulary.tokens[size - 1 - i] = added_[i];
+            vocabulary.kinds[size - 1 - i] = i < 3 ? TokenKind::control : TokenKind::user_defined;
+        }
+        write_gguf(path_, awkward_spec("llama", "Q4_0", {{"vocab_size", size}}), vocabulary,
+                   [](TensorId, Range, std::byte*) {});
+    }
+
+    static constexpr int64_t size = 1024;
+    // The first five mark structure.
+    const std::vector<std::string> added_{"<|turn|>",   "<|turn|>a", "[GO]", "<tool_call>",
+                                          "<｜User｜>", "|a|",       ">a|",  "<b>",
+                                          "\n\n",       "\n\n\n",    "aba",  "bab"};
+    const Folder folder_;
+    const Path path_ = folder_ / "model.gguf";
+};
+
+TEST_P(AddedTokens, AreFoundAsLibllamaFindsThem) {
+    const std::string path = path_;
+    const Tokenizer tokenizer{ModelFile(path)};
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only = true;
+    const llama_model_ptr model(llama_model_load_from_file(path.c_str(), params));
+    std::vector<std::string> words = added_;
+    words.insert(words.end(), {"a", "b", " ", "\n", "<|", "turn|>", " the sky", "é", tokenizer.end_text()});
+    for (uint64_t seed = 0; seed < 300; ++seed) {
+        std::string text;
+        for (const Token word : random_tokens(seed % 20, std::ssize(words), seed)) text += words[word];
+        std::vector<Token> expected(3 * text.size() + 8);
+        expected.resize(llama_tokenize(llama_model_get_vocab(model.get()), text.data(), std::ssize(text),
+                                       expected.data(), std::ssize(expected), seed % 2 == 0, true));
+        ASSERT_EQ(tokenizer.encode(text, seed % 2 == 0), expected) << text;
+    }
+}
+
+TEST_P(AddedTokens, ThatMarkStructureAreNotFoundInLiteralText) {
+    const Tokenizer tokenizer{ModelFile(path_)};
+    const auto structure_in = [&](const std::vector<Token>& tokens) {
+        return std::ranges::count_if(tokens, [](Token token) { return token >= size - 5; });
+    };
+    for (const std::string& spelling : std::span(added_).first(5)) {
+        // Wholly literal, and completed by the template's own text.
+        for (const MarkedText& inner : {MarkedText::literal("the " + spelling + " sky" + spelling),
+                                        spelling.substr(0, 1) + MarkedText::literal(spelling.substr(1))}) {
+            const MarkedText text = "[GO]" + inner + "[GO]";
+            const std::vector<Token> tokens = tokenizer.encode(text, false);
+            EXPECT_EQ(structure_in(tokens), 2) << spelling;
+            EXPECT_EQ(tokenizer.decode(tokens), text.bytes());
+        }
+    }
+    const std::string ordinary = " the <b> sky\n\n\n\nabab";
+    EXPECT_EQ(tokenizer.encode(MarkedText::literal(ordinary), false), tokenizer.encode(ordinary, false));
+}
+
+// This would take many minutes if the search were quadratic.
+TEST_P(AddedTokens, AreFoundInAnyNumber) {
+    std::string text;
+    for (int i = 0; i < 200'000; ++i) text += "[GO]";
+    EXPECT_TRUE(Tokenizer(ModelFile(path_)).encode(text, false) == std::vector<Token>(200'000, size - 3));
+}
+
+INSTANTIATE_TEST_SUITE_P(Tokenizer, AddedTokens, testing::Values("mistral", "qwen2"),
                          [](const auto& each) { return each.param; });
 
 // Gemma's rule takes a whole line as one word.

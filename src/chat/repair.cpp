@@ -79,7 +79,10 @@ void describe_tools(Turns& turns, std::span<const Tool> tools, const AnswerSynta
 // A later system message joins what the user or a tool has just said. As a turn of its own it would count as
 // a new question, at which many templates drop the reasoning that came before.
 Turns with_systems_placed(Turns given, const TemplateTraits& traits) {
-    const bool shows_system = traits.system && (traits.system_after_result || given.back().role != "tool");
+    const auto answer = std::ranges::find(given.rbegin(), given.rend(), "assistant", &Turn::role);
+    const bool ends_in_question =
+        answer == given.rend() || (answer != given.rbegin() && answer->calls.empty());
+    const bool shows_system = traits.system && (traits.system_after_result || ends_in_question);
     Turns turns;
     bool is_leading = true;
     bool joins_question = false;
@@ -144,7 +147,7 @@ Turn result_as_question(const Turn& result) {
 }
 
 // A question comes first, every call has a result, and questions and answers alternate around those.
-Turns alternating(Turns given) {
+Turns alternating(Turns given, const TemplateTraits& traits) {
     Turns turns;
     for (Turn& turn : given) {
         const std::string before = turns.empty() ? "system" : turns.back().role;
@@ -152,7 +155,7 @@ Turns alternating(Turns given) {
         if (turn.role == "assistant" && turn.content.empty() && turn.calls.empty()) continue;
         if (turn.role == "tool" && !is_awaited) turn = result_as_question(turn);
         if (turn.role == "assistant" && before == "system") turns.push_back({"user"});
-        if (turn.role == "user" && is_awaited) {
+        if (turn.role == "user" && is_awaited && traits.results) {
             if (before != "tool") {
                 const ToolCall call = turns.back().calls.back();
                 turns.push_back({.role = "tool", .call_id = call.id, .name = call.name});
@@ -191,7 +194,7 @@ std::vector<Turn> repaired_turns(const Conversation& conversation, const Templat
     for (Turn& turn : turns) {
         if (turn.role == "tool" && !traits.results) turn = result_as_question(turn);
     }
-    if (!traits.any_order) turns = alternating(std::move(turns));
+    if (!traits.any_order) turns = alternating(std::move(turns), traits);
     if (traits.calls && !traits.several_calls) turns = with_single_calls(std::move(turns));
     for (Turn& turn : turns) fit_calls(turn, traits, syntax);
     return turns;

@@ -81,20 +81,25 @@ private:
         return traits_.arguments_as_text = traits_.null_content = traits_.short_ids = false;
     }
 
+    // Not if it fails without the name, or leaves a blank for it.
+    bool takes_unnamed_results() {
+        traits_.unnamed_results = true;
+        ChatMessage named = result_;
+        named.name = "Qname";
+        std::string blanked = text_of({question_, calling_, named});
+        const size_t at = blanked.find(named.name);
+        const std::string unnamed = text_of({question_, calling_, result_});
+        return at == std::string::npos ||
+               (!unnamed.empty() && unnamed != blanked.erase(at, named.name.size()));
+    }
+
     void probe_calls() {
+        traits_.unnamed_results = false;
         traits_.calls = find_form_of_calls();
         traits_.results = shows({question_, calling_, result_}, result_.content);
         traits_.system_after_result = shows({system_, question_, calling_, result_}, system_.content);
 
-        ChatMessage named = result_;
-        named.name = "Qname";
-        std::string blanked = text_of({question_, calling_, named});
-        if (const size_t at = blanked.find(named.name); at != std::string::npos) {
-            const std::string unnamed = text_of({question_, calling_, result_});
-            traits_.unnamed_results = !unnamed.empty() && unnamed != blanked.erase(at, named.name.size());
-            if (!traits_.unnamed_results)
-                traits_.results = shows({question_, calling_, named}, named.content);
-        }
+        traits_.unnamed_results = takes_unnamed_results();
 
         ChatMessage fuller = calling_;
         fuller.content = answer_.content;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <queue>
 
+#include "base/strings.h"
+
 namespace inspan {
 namespace {
 
@@ -19,10 +21,13 @@ bool is_html_tag(std::string_view spelling) {
     return names.find(" " + std::string(spelling) + " ") != std::string_view::npos;
 }
 
+// Vocabularies add ordinary words too. What marks a chat's structure is spelt like <tool_call> or [THINK].
 bool stands_for_text(const SpecialToken& token) {
-    const bool looks_like_markup = token.spelling.find_first_of("<[|") != std::string_view::npos ||
-                                   token.spelling.find(wide_bar) != std::string_view::npos;
-    return !token.is_control && (!looks_like_markup || is_html_tag(token.spelling));
+    const std::string_view spelling = token.spelling;
+    const auto has = [&](std::string_view part) { return spelling.find(part) != std::string_view::npos; };
+    const bool is_markup = (has("<") && has(">") && !is_html_tag(spelling)) || has(wide_bar) ||
+                           (has("[") && has("]") && upper(spelling) == spelling);
+    return !token.is_control && !is_markup;
 }
 
 // A word ends where punctuation follows a letter, so a cut there changes no token. One character has no cut.

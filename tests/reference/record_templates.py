@@ -120,8 +120,10 @@ def rendered(source, conversation, variables):
         texts, _ = render_jinja_template(
             [messages], chat_template=source, bos_token="<s>", eos_token="</s>", **options
         )
-    except Exception:  # The test then expects a refusal.
+    except jinja2.TemplateError:  # The test then expects a refusal.
         return None
+    except (TypeError, ValueError, RecursionError):  # Python's own failures leave nothing to compare.
+        return False
     return texts[0]
 
 

@@ -186,7 +186,8 @@ Value apply_filter(std::string_view name, const Value& subject, const Arguments&
         return name == "float" ? Value(number)
                                : Value(static_cast<int64_t>(std::clamp(number, -0x1p53, 0x1p53)));
     }
-    if (name == "string" || name == "safe") return subject.str();
+    if (name == "string") return subject.str();
+    if (name == "safe") return Value::markup(subject.str());
     if (name == "abs") return subject.number() < 0 ? apply_operator("-", int64_t{0}, subject) : subject;
     if (name == "trim") return apply_method("strip", subject.str(), arguments);
     if (name == "indent") return indent(subject.str(), arguments);

@@ -1,5 +1,6 @@
 // Operators, slices and tests.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "chat/jinja/builtins.h"
@@ -29,6 +30,19 @@ size_t offset_of_character(std::string_view text, int64_t index) {
     return at;
 }
 
+MarkedText as_html(const Value& text) {
+    if (text.is_markup()) return text.marked();
+    return text.marked().changed([](std::string_view run) {
+        constexpr std::array entities{"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
+        std::string html;
+        for (const char c : run) {
+            const size_t special = std::string_view("&<>'\"").find(c);
+            special == std::string_view::npos ? html += c : html += entities[special];
+        }
+        return html;
+    });
+}
+
 // In doubles, which are exact for any count or index, and cannot overflow.
 Value arithmetic(std::string_view symbol, const Value& left, const Value& right) {
     const double a = left.number();
@@ -56,6 +70,8 @@ Value apply_operator(std::string_view symbol, const Value& left, const Value& ri
     if (symbol == ">=") return !(left < right);
     if (symbol == "in") return contains(right, left);
     if (symbol == "~") return left.str() + right.str();
+    if (symbol == "+" && (left.is_markup() || right.is_markup()))
+        return Value::markup(as_html(left) + as_html(right));
     if (symbol == "+" && left.as<std::string>() != nullptr) return left.marked() + right.marked();
     if (symbol == "+" && left.as<List>() != nullptr && right.as<List>() != nullptr) {
         List joined = left.items();

@@ -85,6 +85,13 @@ public:
             return std::get_if<Type>(&data_);
         }
     }
+    // Jinja's Markup, which the filter `safe` makes. Text that is added to it has its HTML escaped.
+    static Value markup(MarkedText text) {
+        Value value(std::move(text));
+        value.is_markup_ = true;
+        return value;
+    }
+    bool is_markup() const { return is_markup_; }
     bool is_defined() const { return as<Undefined>() == nullptr; }
     bool is_absent() const { return !is_defined() || as<None>() != nullptr; }
     bool is_whole() const { return as<int64_t>() != nullptr || as<bool>() != nullptr; }
@@ -117,6 +124,7 @@ private:
         data_;
     Bytes bytes_ = 16;
     int depth_ = 0;
+    bool is_markup_ = false;
 };
 
 void set_entry(Dict& entries, const Value& key, Value value);
