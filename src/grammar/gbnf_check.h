@@ -7,6 +7,7 @@
 
 namespace inspan {
 
+constexpr size_t max_grammar_bytes = 4 << 20;
 // The most ways in which a text may be going on at once. libllama's time grows with their square.
 constexpr size_t max_grammar_ways = 2048;
 

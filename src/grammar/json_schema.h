@@ -3,17 +3,9 @@
 
 #include <memory>
 
-#include "base/ordered_json.h"
-#include "grammar/gbnf.h"
+#include "grammar/json_text.h"
 
 namespace inspan {
-
-// How values are spelt. Gemma 4 has its own mark around strings, inside which nothing is escaped, and leaves
-// keys bare.
-struct JsonStyle {
-    std::string quote = "\"";
-    bool bare_keys = false;
-};
 
 // Throws bad_input for a schema that is malformed, too large or fits nothing, and under `strict` for a
 // keyword that cannot be enforced. Errors begin with `origin`. `grammar` and `schema` must outlive this.
