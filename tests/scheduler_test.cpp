@@ -23,6 +23,9 @@ struct Coverage {
     int64_t resumed = 0;
     int64_t ring_copies = 0;
     int64_t snapshots = 0;  // runs of a prompt that go on in another slot
+    int64_t scored = 0;
+    int64_t restored = 0;  // tokens from host memory
+    int64_t dropped = 0;   // blocks of it
 };
 
 struct Layers {
@@ -41,6 +44,7 @@ public:
           dispatcher_(std::ssize(machines_)) {
         if (layers.windowed || layers.recurrent) limits_.arena_slots = from(1, 7);
         limits_.recurrent = layers.recurrent;
+        if (from(0, 3) > 0) limits_.host = {from(1, 2000), from(0, 9), 3, layers.recurrent ? 40 : 0};
         if (!layers.windowed) return;
         limits_.window = from(0, 7) > 0 ? from(1, 9) : from(30, 50);
         limits_.ring_cells =
@@ -48,14 +52,15 @@ public:
     }
 
     void run() {
-        for (int turn = 0; added_ < 10 || !open_.empty(); ++turn) {
+        for (int turn = 0; added_ < requests || !open_.empty(); ++turn) {
             require(turn < 50000, "no progress");
-            if (added_ < 10 && from(0, 3) == 0) add();
+            if (added_ < requests && from(0, 3) == 0) add();
             if (!open_.empty() && from(0, 150) == 0)
                 end(std::next(open_.begin(), from(0, std::ssize(open_) - 1))->first);
             for (const auto& [id, replica] : dispatcher_.assign()) {
-                machines_[replica]->scheduler.add(
-                    {id, dispatcher_.history(id), open_.at(id).tokens_left, {0}, open_.at(id).boundaries});
+                machines_[replica]->scheduler.add(open_.at(id));
+                require(dispatcher_.history(id) == open_.at(id).tokens, "a history is wrong");
+                scores_[id] = 0;
             }
             if (!held_.empty() && from(0, 2) == 0) {
                 const auto held = held_.extract(held_.begin());
@@ -63,21 +68,26 @@ public:
             }
             work(from(0, std::ssize(machines_) - 1));
         }
-        for (const std::optional<Machine>& machine : machines_) {
+        for (std::optional<Machine>& machine : machines_) {
+            if (machine) coverage_.dropped += machine->transfers[Transfer::Kind::drop];
             const PoolUsage usage = machine ? machine->scheduler.usage() : PoolUsage();
             require(usage.held_cells + usage.running + usage.waiting == 0, "something outlived its request");
             coverage_.preemptions += usage.preemptions;
+            coverage_.restored += usage.restored_tokens;
         }
     }
 
 private:
+    static constexpr int requests = 14;
+
     int from(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
 
     // Few seeds, so that prompts often share their start. Others go on from a part of an earlier answer.
     void add() {
         Job job{++added_, random_tokens(from(1, 20), 30, from(0, 2)), from(1, 24), {0}};
-        if (!last_ended_.empty() && from(0, 1) == 0) {
-            job.tokens = last_ended_;
+        job.scores_prompt = from(0, 5) == 0;
+        if (!ended_.empty() && from(0, 1) == 0) {
+            job.tokens = ended_[from(0, std::ssize(ended_) - 1)];
             job.tokens.resize(std::clamp<int64_t>(std::ssize(job.tokens) - from(0, 3), 1, 20));
         }
         for (int i = from(0, 4); i > 0; --i) job.tokens.push_back(from(0, 60) == 0 ? poison : from(1, 29));
@@ -90,7 +100,7 @@ private:
 
     void end(RequestId id) {
         if (open_.contains(id) && std::ranges::count(open_[id].tokens, poison) == 0)
-            last_ended_ = open_[id].tokens;
+            ended_.push_back(open_[id].tokens);
         require(open_.erase(id) == 1, "a request ended twice");
         held_.erase(id);
         if (const int replica = dispatcher_.remove(id); replica >= 0)
@@ -130,6 +140,7 @@ private:
         if (machine->in_flight.empty() || from(0, 2) == 0) return;
         for (const Produced& produced : machine->complete()) {
             take(produced);
+            if (produced.scored) continue;
             coverage_.resumed += produced.finish != Finish::not_yet && produced.cached > 0 ? 1 : 0;
             coverage_.drafted += produced.drafted ? 1 : 0;
             if (produced.finish != Finish::not_yet || produced.drafted || from(0, 1) == 0) continue;
@@ -154,6 +165,16 @@ private:
     void take(const Produced& produced) {
         require(open_.contains(produced.request), "a token came after the end");
         Job& job = open_[produced.request];
+        int64_t& scores = scores_[job.id];
+        if (produced.scored) {
+            ++coverage_.scored;
+            require(job.scores_prompt && ++scores < std::ssize(job.tokens) &&
+                        produced.token == next_token(std::span(job.tokens).first(scores)),
+                    "a score is wrong, lost or repeated");
+            return;
+        }
+        require(!std::exchange(job.scores_prompt, false) || scores + 1 == std::ssize(job.tokens),
+                "scores are missing");
         require(produced.token == next_token(job.tokens), "a token is wrong, lost or repeated");
         job.tokens.push_back(produced.token);
         dispatcher_.advance(job.id, produced.token);
@@ -170,8 +191,9 @@ private:
     std::vector<std::optional<Machine>> machines_;
     Dispatcher dispatcher_;
     std::map<RequestId, Job> open_;
-    std::map<RequestId, int> held_;  // for their draft tokens, and on which replica
-    std::vector<Token> last_ended_;
+    std::map<RequestId, int> held_;        // for their draft tokens, and on which replica
+    std::map<RequestId, int64_t> scores_;  // so far, from its present replica
+    std::vector<std::vector<Token>> ended_;
     RequestId added_ = 0;
     bool lost_by_chance_ = false;
 };
@@ -184,12 +206,14 @@ TEST_P(Schedulers, KeepAllStateRightAndEndEachRequestOnceThroughLossesAndCancell
         ASSERT_EQ(error_of([&] { Simulation(seed, GetParam(), coverage).run(); }), "") << "seed " << seed;
     fmt::print(
         "{} copies, {} pre-emptions, {} lost replicas, {} requests blamed, {} draft tokens, {} prefixes, "
-        "{} copied rings, {} snapshots\n",
+        "{} copied rings, {} snapshots, {} scores, {} restored tokens, {} dropped blocks\n",
         coverage.copies, coverage.preemptions, coverage.losses, coverage.culprits, coverage.drafted,
-        coverage.resumed, coverage.ring_copies, coverage.snapshots);
-    EXPECT_GT(std::min({coverage.copies, coverage.preemptions, coverage.losses, coverage.culprits,
-                        coverage.drafted, coverage.resumed}),
-              50);
+        coverage.resumed, coverage.ring_copies, coverage.snapshots, coverage.scored, coverage.restored,
+        coverage.dropped);
+    EXPECT_GT(
+        std::min({coverage.copies, coverage.preemptions, coverage.losses, coverage.culprits, coverage.drafted,
+                  coverage.resumed, coverage.scored, coverage.restored, coverage.dropped}),
+        50);
     EXPECT_EQ(coverage.ring_copies > 50, GetParam().windowed);
     EXPECT_EQ(coverage.snapshots > 50, GetParam().recurrent);
 }

@@ -30,20 +30,26 @@ protected:
         Logits logits;
         int64_t cached = 0;
         int64_t drafted = 0;
+        PromptLogprobs scores;
     };
 
     // With steps of 64 tokens a ring is one page, so the longer prompts go round it.
     void SetUp() override {
+        load({.context = 512, .sequences = 2, .batch_tokens = 64, .outputs = 8, .spare_slots = 6}, 0);
+    }
+
+    void load(const Capacity& capacity, Bytes cache_bytes) {
         const Case& own = GetParam();
         const std::vector<Device> found = replica.find_devices({own.devices});
         const int ep = own.form == ExpertForm::mirrored ? 1 : own.tp;
         const Plan plan{
             .stages = partition(model.spec(), own.tp, std::vector<double>(found.size(), 1), ep, own.form),
-            .capacity = {.context = 512, .sequences = 2, .batch_tokens = 64, .outputs = 8, .spare_slots = 6},
+            .capacity = capacity,
             .ep = ep,
             .form = own.form,
             .overlap_from = own.overlap_from};
-        replica.load({{path, model.fingerprint(), plan_to_json(plan)}, found, 280}, {}, 1);
+        replica.load({{path, model.fingerprint(), plan_to_json(plan)}, found, 280, {}, false, cache_bytes},
+                     {}, 1);
     }
 
     // `draft` gives the draft tokens that follow a sequence.
@@ -61,6 +67,7 @@ protected:
             own.logits.emplace_back(row, row + model.spec().vocabulary);
             own.tokens.push_back(output.token);
             own.cached = std::max(own.cached, output.cached);
+            if (own.logits.size() == 1) own.scores = output.prompt_logprobs;
             own.drafted += output.drafted ? 1 : 0;
             finished += output.finish == Finish::not_yet ? 0 : 1;
             if (output.wanted_drafts == 0) continue;
@@ -81,6 +88,9 @@ protected:
 
     // Over so many tokens a router would meet a tie, so every token takes every expert.
     std::string find_model() const {
+        if (GetParam().family == "llama") return write_model(folder, awkward_spec("llama", "F16"));
+        if (GetParam().family == "deepseek_v3")
+            return write_model(folder, awkward_spec("deepseek_v3", "F16", {{"first_k_dense_replace", 3}}));
         const ModelSpec spec = family_spec(GetParam().family, "F16");
         if (spec.experts.count == 0) return REFERENCE_FOLDER "/families/" + GetParam().family + ".gguf";
         const Json changes = {{"num_experts_per_tok", spec.experts.count},
@@ -136,6 +146,57 @@ INSTANTIATE_TEST_SUITE_P(, State,
                                          Case{"WindowsInHalves", "gemma3", "cpu:2", 2, 4},
                                          Case{"WindowsWithSequencesSplit", "gpt_oss", "cpu:2", 2, 0,
                                               ExpertForm::data_parallel_attention},
+                                         Case{"WindowsOnCuda", "gemma4", "CUDA0,CUDA1", 1},
+                                         Case{"WindowsOnAGpu", "gemma4", "Vulkan0", 1}),
+                         [](const auto& each) { return each.param.name; });
+
+// One context and one slot, so that each prompt displaces the last.
+class TightState : public State {
+protected:
+    void SetUp() override {
+        load({.context = 512, .sequences = 1, .batch_tokens = 64, .outputs = 8}, 64 * mebibyte);
+    }
+
+    void expect_scores(const Answer& scored, const std::vector<Token>& prompt) const {
+        const Logits expected = reference_logits(path, prompt, std::ssize(prompt)).logits;
+        ASSERT_EQ(scored.scores.tokens.size(), prompt.size() - 1);
+        for (size_t i = 0; i + 1 < prompt.size(); ++i) {
+            double sum = 0;
+            for (const float logit : expected[i]) sum += std::exp(logit);
+            const std::vector<TokenLogit>& entries = scored.scores.tokens[i];
+            ASSERT_EQ(entries.size(), 3);
+            EXPECT_EQ(entries[0].token, prompt[i + 1]);
+            const double limit = GetParam().devices.starts_with("Vulkan") ? 0.1 : 0.03;
+            for (const auto [token, logprob] : entries)
+                EXPECT_NEAR(logprob, expected[i][token] - std::log(sum), limit) << i;
+            EXPECT_NEAR(entries[1].logit, std::ranges::max(expected[i]) - std::log(sum), limit) << i;
+        }
+    }
+};
+
+TEST_P(TightState, ComesBackFromHostMemoryAfterPromptsThatAreScored) {
+    const std::vector<Token> first = random_tokens(275, 300);
+    answer({{.prompt = first, .max_tokens = 2, .boundaries = {270}}});
+
+    // One for each arena. The first starts like the chat, whose cells must not spare it any logits.
+    const std::vector<std::vector<Token>> prompts{joined(first, 20, 0, 0), random_tokens(5, 300, 2)};
+    const std::vector<Answer> scored =
+        answer({{.prompt = prompts[0], .max_tokens = 2, .prompt_logprobs = 2},
+                {.prompt = prompts[1], .max_tokens = 2, .prompt_logprobs = 2}});
+    for (size_t i = 0; i < prompts.size(); ++i) expect_scores(scored[i], prompts[i]);
+
+    EXPECT_EQ(answer({{.prompt = joined(first, 270, 4, 3), .max_tokens = 3}})[0].cached, 270);
+    EXPECT_EQ(replica.ask("usage", [](int) { return Json(); })[0]["restored_tokens"], 270);
+}
+
+INSTANTIATE_TEST_SUITE_P(, TightState,
+                         testing::Values(Case{"KeysInHalves", "llama", "cpu:2", 2, 4},
+                                         Case{"LatentInAPipeline", "deepseek_v3", "cpu:2", 1},
+                                         Case{"RecurrentWithSequencesSplit", "qwen3_next", "cpu:2", 2, 0,
+                                              ExpertForm::data_parallel_attention},
+                                         Case{"RecurrentOnCuda", "qwen3_5", "CUDA0,CUDA1", 2},
+                                         Case{"RecurrentOnAGpu", "qwen3_5", "Vulkan0", 1},
+                                         Case{"WindowsInAPipeline", "gemma4", "cpu:4", 1},
                                          Case{"WindowsOnCuda", "gemma4", "CUDA0,CUDA1", 1},
                                          Case{"WindowsOnAGpu", "gemma4", "Vulkan0", 1}),
                          [](const auto& each) { return each.param.name; });

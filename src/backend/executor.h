@@ -61,6 +61,17 @@ struct StepContext {
     bool is_half = false;
 };
 
+// Whole pages of a pool, or slots, on their way between a device and ordinary host memory. They have the
+// backend's own layout there, in `unit_bytes` for each unit, and may come back to other units.
+struct StateMove {
+    enum class Way { out, in };
+
+    Way way;
+    Pool pool;
+    Range units;
+    std::byte* host;
+};
+
 // A device gave up waiting for another.
 class LateRank : public Error {
 public:
@@ -86,12 +97,18 @@ public:
         context_ = context;
         batch_ = &batch;
         rows_ = {std::ssize(batch.tokens), batch.outputs(), 0, gathered};
+        copy_state(batch);
         start(batch);
     }
     void set_received(int64_t tokens) { rows_.received = tokens; }
     const Batch& batch() const { return *batch_; }
     const RowCounts& rows() const { return rows_; }
     const StepContext& context() const { return context_; }
+
+    // Makes the batch's copies, as `begin` does.
+    virtual void copy_state(const Batch& batch) = 0;
+    // Between steps, after those copies. It is done on return.
+    virtual void move_state(const StateMove& move) = 0;
 
     // All of it but its collective.
     virtual void run(size_t segment) = 0;

@@ -66,12 +66,13 @@ struct Launch {
     double stall_timeout_s = 0;
     std::vector<std::string> dropped_paths;
     bool traces = false;
+    Bytes cache_bytes = 0;  // of host memory, for all ranks together
     // Replica fills these in for each worker.
     std::vector<int> workers;  // of each rank
     Json manifest;             // null on the host that has the model
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Launch, assigned, devices, stall_timeout_s, dropped_paths, traces, workers,
-                                   manifest)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Launch, assigned, devices, stall_timeout_s, dropped_paths, traces,
+                                   cache_bytes, workers, manifest)
 
 // Counters and times are totals since loading.
 struct RankReport {

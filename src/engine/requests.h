@@ -63,6 +63,7 @@ struct Output {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Output, request, token, finish, logits, logprobs, cached, drafted,
                                    wanted_drafts, prompt_logprobs)
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PoolUsage, running, waiting, held_cells, cached_cells, preemptions)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PoolUsage, running, waiting, held_cells, cached_cells, preemptions,
+                                   host_bytes, host_limit_bytes, restored_tokens)
 
 }  // namespace inspan

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "sched/limits.h"
-
 namespace inspan {
 namespace {
 
@@ -15,8 +13,11 @@ int64_t common_start(std::span<const Token> a, std::span<const Token> b) {
     return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
-KvPool::KvPool(int64_t arenas, int64_t arena_cells, int64_t page_cells)
-    : arena_cells_(arena_cells), page_cells_(page_cells), held_cells_(arenas) {}
+KvPool::KvPool(const SchedulerLimits& limits, HostCache& host)
+    : arena_cells_(limits.arena_cells),
+      page_cells_(limits.page_cells),
+      host_(&host),
+      held_cells_(limits.arenas) {}
 
 KvPool::Match KvPool::best_match(int64_t arena, std::span<const Token> tokens) {
     Match best;
@@ -58,7 +59,26 @@ Extent& KvPool::acquire(int64_t arena, int64_t cells, Match match) {
     return extent;
 }
 
+void KvPool::restore(Extent& extent, std::span<const Token> tokens) {
+    host_->add_copies(take_copies());
+    host_->load_pages(extent.cells.begin, tokens, std::ssize(extent.tokens));
+    extent.tokens.assign(tokens.begin(), tokens.end());
+}
+
+void KvPool::give_to_host(const Extent& extent) {
+    const auto has_all = [&](const Extent& other) {
+        return &other != &extent && other.arena == extent.arena &&
+               common_start(other.tokens, extent.tokens) == std::ssize(extent.tokens);
+    };
+    if (!host_->is_on() || std::ssize(extent.tokens) < few_tokens(page_cells_) ||
+        std::ranges::any_of(extents_, has_all))
+        return;
+    host_->add_copies(take_copies());
+    host_->save_pages(extent.cells.begin, extent.tokens);
+}
+
 void KvPool::take_over(Extent& extent, int64_t tokens) {
+    if (std::ssize(extent.tokens) - tokens >= few_tokens(page_cells_)) give_to_host(extent);
     if (tokens < std::ssize(extent.tokens)) ++evictions_;
     extent.tokens.resize(tokens);
     extent.cells.end = extent.cells.begin + paged(tokens);
@@ -74,6 +94,7 @@ bool KvPool::grow(Extent& extent, int64_t cells) {
     const int64_t loss_here =
         loss_in(in_order(extent.arena), extent.arena, {extent.cells.end, extent.cells.end + more});
     if (const Window elsewhere = best_window(extent.arena, cells); elsewhere.loss < loss_here) {
+        evict({elsewhere.first, elsewhere.first + cells});
         move(extent, elsewhere.first);
     } else if (loss_here == unusable) {
         push_apart(extent.arena, more, &extent);
@@ -162,6 +183,7 @@ int64_t KvPool::push_apart(int64_t arena, int64_t cells, const Extent* grower) {
 void KvPool::evict(Range cells) {
     for (Extent& extent : extents_) {
         if (extent.held || extent.cells.end <= cells.begin || extent.cells.begin >= cells.end) continue;
+        give_to_host(extent);
         extent.cells.end = std::max(extent.cells.begin, cells.begin);
         extent.tokens.resize(extent.cells.size());
         ++evictions_;

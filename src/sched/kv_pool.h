@@ -8,8 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "base/batch.h"
-#include "base/range.h"
+#include "sched/host_cache.h"
 
 namespace inspan {
 
@@ -30,7 +29,8 @@ public:
         int64_t tokens = 0;
     };
 
-    KvPool(int64_t arenas, int64_t arena_cells, int64_t page_cells);
+    // `host` gets the cached pages that are displaced, and must outlive this.
+    KvPool(const SchedulerLimits& limits, HostCache& host);
 
     // Cells that no running sequence holds.
     int64_t spare_cells(int64_t arena) const { return arena_cells_ - held_cells_[arena]; }
@@ -39,6 +39,8 @@ public:
 
     // Needs that many spare cells. The extent starts with the tokens of `match`, if that is worth a copy.
     Extent& acquire(int64_t arena, int64_t cells, Match match);
+    // Makes the extent hold `tokens`, which start with its own and have their pages in host memory.
+    void restore(Extent& extent, std::span<const Token> tokens);
     // Fails, and changes nothing, if too few cells are spare.
     bool grow(Extent& extent, int64_t cells);
     void release(Extent& extent);
@@ -59,12 +61,14 @@ private:
     Window best_window(int64_t arena, int64_t cells);
     int64_t push_apart(int64_t arena, int64_t cells, const Extent* grower);
     void evict(Range cells);
+    void give_to_host(const Extent& extent);
     void move(Extent& extent, int64_t first);
     void take_over(Extent& extent, int64_t tokens);
     int64_t paged(int64_t cells) const { return round_up(cells, page_cells_); }
 
     int64_t arena_cells_;
     int64_t page_cells_;
+    HostCache* host_;
     std::vector<int64_t> held_cells_;  // for each arena
     std::list<Extent> extents_;
     std::vector<CellCopy> copies_;

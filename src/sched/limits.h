@@ -1,9 +1,21 @@
 // What a scheduler has to share out.
 #pragma once
 
+#include <algorithm>
+
 #include "base/range.h"
+#include "base/units.h"
 
 namespace inspan {
+
+// Of the cache in host memory, over all ranks.
+struct HostLimits {
+    Bytes bytes = 0;  // 0 if there is none
+    // What a unit of each pool takes.
+    Bytes cell_bytes = 0;
+    Bytes ring_cell_bytes = 0;
+    Bytes slot_bytes = 0;
+};
 
 struct SchedulerLimits {
     int64_t arena_cells;  // at least the longest prompt and output together
@@ -18,7 +30,16 @@ struct SchedulerLimits {
     int64_t ring_cells = 0;   // at least window + batch_tokens - 1, or the longest sequence
     bool recurrent = false;
 
+    HostLimits host;
+
     bool has_slots() const { return window > 0 || recurrent; }
+    int64_t window_start(int64_t position) const { return std::max<int64_t>(0, position - window + 1); }
+    // Whether a sequence can go on at `position` from the state after `length` tokens, whose ring has those
+    // from `oldest` on.
+    bool can_resume(int64_t position, int64_t length, int64_t oldest) const {
+        return position > 0 && (!recurrent || position == length) &&
+               (window == 0 || window_start(position) >= oldest);
+    }
 };
 
 // Computing fewer tokens than this is cheaper than copying a page, or than keeping a page or a slot for them.

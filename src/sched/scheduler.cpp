@@ -18,7 +18,10 @@ std::span<const Token> Scheduler::Sequence::reusable() const {
 }
 
 Scheduler::Scheduler(SchedulerLimits limits)
-    : limits_(limits), pool_(limits.arenas, limits.arena_cells, limits.page_cells), states_(limits) {
+    : limits_(limits),
+      host_(std::make_unique<HostCache>(limits)),
+      pool_(limits, *host_),
+      states_(limits, *host_) {
     if (limits.has_slots() && limits.arena_slots < 1)
         throw failure("internal error: the plan has no slot for a sequence's rings or recurrent state");
 }
@@ -52,7 +55,10 @@ void Scheduler::cancel(RequestId id) {
 }
 
 PoolUsage Scheduler::usage() const {
-    PoolUsage usage{.preemptions = preemptions_};
+    PoolUsage usage{.preemptions = preemptions_,
+                    .host_bytes = host_->bytes(),
+                    .host_limit_bytes = limits_.host.bytes,
+                    .restored_tokens = restored_tokens_};
     for (const auto& [id, sequence] : sequences_)
         ++(sequence.extent != nullptr ? usage.running : usage.waiting);
     for (const Extent& extent : pool_.extents())
@@ -101,6 +107,18 @@ bool Scheduler::waits_for_prefix(const Sequence& sequence) {
     return false;
 }
 
+Scheduler::Prefix Scheduler::find_prefix(int64_t arena, std::span<const Token> tokens) {
+    const KvPool::Match match = pool_.best_match(arena, tokens);
+    const int64_t saved = host_->paged_tokens(arena, tokens);
+    const int64_t few = few_tokens(limits_.page_cells);
+    // With slots, a few tokens more may reach a much later snapshot.
+    const bool loads = saved >= few && saved >= match.tokens + (limits_.has_slots() ? 1 : few);
+    const int64_t paged = loads ? saved : match.tokens;
+    const int64_t resumable = states_.resumable(arena, tokens.first(paged));
+    return {resumable, resumable < match.tokens ? pool_.best_match(arena, tokens.first(resumable)) : match,
+            paged};
+}
+
 bool Scheduler::place(Sequence& sequence) {
     const int64_t cells =
         std::ssize(sequence.tokens) + std::min(sequence.tokens_left - 1, limits_.page_cells / 4);
@@ -109,33 +127,37 @@ bool Scheduler::place(Sequence& sequence) {
     for (const auto& [id, other] : sequences_) {
         if (other.extent != nullptr) costs[other.extent->arena] += divide_up(limits_.page_cells, 2);
     }
-    const std::span<const Token> tokens = sequence.reusable();
     int64_t best = -1;
-    int64_t fork = 0;
-    KvPool::Match best_match;
+    Prefix best_prefix;
     for (int64_t arena = 0; arena < limits_.arenas; ++arena) {
         if (pool_.spare_cells(arena) < cells || !states_.has_room(arena)) continue;
-        KvPool::Match match = pool_.best_match(arena, tokens);
-        const int64_t in_pages = match.tokens;
-        if (const int64_t resumable = states_.resumable(arena, tokens.first(in_pages)); resumable < in_pages)
-            match = pool_.best_match(arena, tokens.first(resumable));
+        const Prefix prefix = find_prefix(arena, sequence.reusable());
+        const auto [extent, in_pool] = prefix.in_pool;
         // A start that many share is computed once for each arena, but a chat's own history again and again.
-        const bool is_own =
-            match.tokens > 0 && !match.extent->held && match.tokens == std::ssize(match.extent->tokens);
-        costs[arena] -= match.tokens * (is_own ? 8 : 1);
+        const bool is_own = in_pool < prefix.tokens ||
+                            (in_pool > 0 && !extent->held && in_pool == std::ssize(extent->tokens));
+        costs[arena] -= prefix.tokens * (is_own ? 8 : 1);
         if (best >= 0 && costs[arena] >= costs[best]) continue;
         best = arena;
-        best_match = match;
-        fork = in_pages;
+        best_prefix = prefix;
     }
-    if (best < 0) return false;
-    sequence.extent = &pool_.acquire(best, cells, best_match);
-    states_.start(sequence.id, best, sequence.extent->tokens, sequence.snapshots_at);
+    if (best >= 0) start(sequence, best, cells, best_prefix);
+    return best >= 0;
+}
+
+void Scheduler::start(Sequence& sequence, int64_t arena, int64_t cells, const Prefix& prefix) {
+    const auto known = sequence.reusable().first(prefix.tokens);
+    const int64_t without_host = states_.resumable_in_slots(arena, known.first(prefix.in_pool.tokens));
+    if (without_host < prefix.tokens) host_->pin(arena, known);
+    sequence.extent = &pool_.acquire(arena, cells, prefix.in_pool);
+    if (prefix.in_pool.tokens < prefix.tokens) pool_.restore(*sequence.extent, known);
+    states_.start(sequence.id, arena, sequence.extent->tokens, sequence.snapshots_at);
+    host_->unpin();
+    restored_tokens_ += prefix.tokens - without_host;
     // Without messages to go by, the place where a prompt parts from an earlier one may serve a third.
-    if (sequence.boundaries.empty() && fork - best_match.tokens > tokens_worth_a_wait())
-        states_.expect_fork(sequence.id, fork, 0);
+    if (sequence.boundaries.empty() && prefix.paged - prefix.tokens > tokens_worth_a_wait())
+        states_.expect_fork(sequence.id, prefix.paged, 0);
     if (sequence.cached < 0) sequence.cached = std::ssize(sequence.extent->tokens);
-    return true;
 }
 
 void Scheduler::add_run(Sequence& sequence, Run run, std::span<const Token> tokens, Batch& batch) const {
@@ -252,13 +274,13 @@ std::optional<Batch> Scheduler::next() {
     states_.follow(pool_);
 
     ++steps_;
-    states_.begin_step();
     Batch batch;
     issue_single_tokens(batch);
     // A stream waits for a whole step between its tokens, so beside streams prompts go in smaller chunks.
     const int64_t chunk = streams ? std::max<int64_t>(32, limits_.batch_tokens / 4) : limits_.batch_tokens;
     issue_prompts(
         batch, std::min(limits_.batch_tokens, chunk + std::ssize(batch.tokens)) - std::ssize(batch.tokens));
+    states_.end_step();
     if (batch.runs.empty()) return std::nullopt;
     batch.copies = pool_.take_copies();
     std::vector<Drawing>& drawings = in_flight_.emplace_back();

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "sched/state_pool.h"
@@ -38,6 +39,9 @@ struct PoolUsage {
     int64_t held_cells = 0;
     int64_t cached_cells = 0;
     int64_t preemptions = 0;  // so far
+    Bytes host_bytes = 0;     // of the cache in host memory
+    Bytes host_limit_bytes = 0;
+    int64_t restored_tokens = 0;  // so far, that would have been computed without it
 };
 
 class Scheduler {
@@ -58,6 +62,8 @@ public:
 
     // The next step, unless the pipeline is full or nothing is ready.
     std::optional<Batch> next();
+    // What must be done before that step, in this order.
+    std::vector<Transfer> take_transfers() { return host_->take_transfers(); }
     // Ends the oldest step. `sampled` has one token for each of its runs that wanted logits.
     std::vector<Produced> complete(std::span<const Token> sampled);
 
@@ -65,6 +71,7 @@ public:
     PoolUsage usage() const;
     const KvPool& pool() const { return pool_; }
     const StatePool& states() const { return states_; }
+    const HostCache& host() const { return *host_; }
 
 private:
     struct Sequence : Job {
@@ -91,11 +98,20 @@ private:
         bool scores;
     };
 
+    // The start of a prompt that an arena need not compute.
+    struct Prefix {
+        int64_t tokens = 0;
+        KvPool::Match in_pool;  // the rest is in host memory
+        int64_t paged = 0;      // tokens that have pages, whether or not a sequence can go on from there
+    };
+
     int64_t tokens_worth_a_wait() const { return limits_.page_cells / 4; }
     void release(Sequence& sequence);
     bool make_room();
     void admit();
+    Prefix find_prefix(int64_t arena, std::span<const Token> tokens);
     bool place(Sequence& sequence);
+    void start(Sequence& sequence, int64_t arena, int64_t cells, const Prefix& prefix);
     bool waits_for_prefix(const Sequence& sequence);
     void issue_single_tokens(Batch& batch);
     void issue_prompts(Batch& batch, int64_t room);
@@ -104,12 +120,14 @@ private:
     void add_run(Sequence& sequence, Run run, std::span<const Token> tokens, Batch& batch) const;
 
     SchedulerLimits limits_;
+    std::unique_ptr<HostCache> host_;  // the two pools point to it
     KvPool pool_;
     StatePool states_;
     std::map<RequestId, Sequence> sequences_;
     std::deque<std::vector<Drawing>> in_flight_;  // for each step, its runs that want logits
     int64_t steps_ = 0;
     int64_t preemptions_ = 0;
+    int64_t restored_tokens_ = 0;
 };
 
 }  // namespace inspan

@@ -4,7 +4,7 @@
 
 namespace inspan {
 
-void Snapshots::save(const SequenceState& state, int64_t position, Snapshot::Kind kind) {
+void Snapshots::save(const SequenceState& state, int64_t position, Snapshot::Kind kind, bool is_pending) {
     const auto tokens = std::span(state.tokens).first(position);
     auto same = std::ranges::find_if(all_, [&](const Snapshot& snapshot) {
         return snapshot.arena == state.arena && std::ranges::equal(snapshot.tokens, tokens);
@@ -12,11 +12,31 @@ void Snapshots::save(const SequenceState& state, int64_t position, Snapshot::Kin
     if (same == all_.end()) {
         SequenceState saved{state.arena, {tokens.begin(), tokens.end()}, state.ring, state.slot};
         same = all_.insert(same, Snapshot{std::move(saved)});
+        same->is_pending = is_pending;
     }
     same->kind = std::max(same->kind, kind);
     same->used = ++clock_;
-    // Any number of them can share one ring, so slots alone do not bound them.
-    if (std::ssize(all_) > most_) all_.erase(std::ranges::min_element(all_, {}, &Snapshot::worth));
+    same->is_passed = false;
+}
+
+void Snapshots::end_step() {
+    for (Snapshot& snapshot : all_) snapshot.is_pending = false;
+}
+
+std::list<Snapshot> Snapshots::take_surplus() {
+    std::list<Snapshot> taken;
+    if (std::ssize(all_) > most_)
+        taken.splice(taken.end(), all_, std::ranges::min_element(all_, {}, &Snapshot::worth));
+    return taken;
+}
+
+// The answers to a turn are passed with it, whether or not the chat has repeated them.
+void Snapshots::pass(const Snapshot& turn) {
+    for (Snapshot& snapshot : all_) {
+        if (snapshot.kind == Snapshot::Kind::leftover &&
+            common_start(snapshot.tokens, turn.tokens) == std::ssize(turn.tokens))
+            snapshot.is_passed = true;
+    }
 }
 
 void Snapshots::refresh(const SequenceState& state, std::span<const Boundary> boundaries) {
@@ -28,9 +48,13 @@ void Snapshots::refresh(const SequenceState& state, std::span<const Boundary> bo
         const auto own = std::ranges::find(boundaries, position, &Boundary::position);
         if (own != boundaries.end()) {
             snapshot.used = now + 1 + (own - boundaries.begin());
-        } else if (snapshot.kind != Snapshot::Kind::leftover) {
-            if (snapshot.kind == Snapshot::Kind::turn) snapshot.kind = Snapshot::Kind::leftover;
+        } else if (snapshot.kind == Snapshot::Kind::leftover) {
+            snapshot.is_passed = true;
+        } else {
             snapshot.used = now;
+            if (snapshot.kind == Snapshot::Kind::shared) continue;
+            snapshot.kind = Snapshot::Kind::leftover;
+            pass(snapshot);
         }
     }
 }

@@ -35,7 +35,9 @@ struct Snapshot : SequenceState {
     using Worth = std::pair<bool, int64_t>;
 
     Kind kind = Kind::leftover;
-    int64_t used = 0;  // when, counting from 1
+    int64_t used = 0;         // when, counting from 1
+    bool is_passed = false;   // its chat has gone on from it, or from an earlier turn
+    bool is_pending = false;  // the step that makes it is still being put together
 
     Worth worth() const { return {kind != Kind::leftover, used}; }
 };
@@ -45,15 +47,27 @@ public:
     explicit Snapshots(int64_t most) : most_(most) {}
 
     // Keeps the first `position` tokens of the state, whose ring and slot must be right for them.
-    void save(const SequenceState& state, int64_t position, Snapshot::Kind kind);
+    void save(const SequenceState& state, int64_t position, Snapshot::Kind kind, bool is_pending);
+    void end_step();
     // Notes that a sequence has used the snapshots on its way. `boundaries` are its own, the least important
     // first.
     void refresh(const SequenceState& state, std::span<const Boundary> boundaries);
-    void drop_if(const auto& predicate) { all_.remove_if(predicate); }
+    // Both return what they remove.
+    std::list<Snapshot> take_if(const auto& predicate) {
+        std::list<Snapshot> taken;
+        for (auto next = all_.begin(); next != all_.end();) {
+            if (const auto each = next++; predicate(*each)) taken.splice(taken.end(), all_, each);
+        }
+        return taken;
+    }
+    // Any number of them can share one ring, so slots alone do not bound them.
+    std::list<Snapshot> take_surplus();
 
     const std::list<Snapshot>& all() const { return all_; }
 
 private:
+    void pass(const Snapshot& turn);
+
     int64_t most_;
     std::list<Snapshot> all_;
     int64_t clock_ = 0;

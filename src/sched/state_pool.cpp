@@ -5,8 +5,9 @@
 
 namespace inspan {
 
-StatePool::StatePool(const SchedulerLimits& limits)
+StatePool::StatePool(const SchedulerLimits& limits, HostCache& host)
     : limits_(limits),
+      host_(&host),
       snapshots_(4 * limits.arenas * limits.arena_slots),
       oldest_(limits.arenas * limits.arena_slots),
       in_step_(oldest_.size()) {}
@@ -20,8 +21,7 @@ bool StatePool::has_room(int64_t arena) const {
 }
 
 bool StatePool::can_resume(const SequenceState& state, int64_t position) const {
-    return position > 0 && (!limits_.recurrent || position == std::ssize(state.tokens)) &&
-           (limits_.window == 0 || window_start(position) >= oldest_[state.ring]);
+    return position > 0 && limits_.can_resume(position, std::ssize(state.tokens), oldest_of(state));
 }
 
 StatePool::Source StatePool::best_source(int64_t arena, std::span<const Token> tokens) const {
@@ -37,55 +37,11 @@ StatePool::Source StatePool::best_source(int64_t arena, std::span<const Token> t
 }
 
 int64_t StatePool::resumable(int64_t arena, std::span<const Token> tokens) const {
+    return std::max(resumable_in_slots(arena, tokens), host_->resumable(arena, tokens));
+}
+
+int64_t StatePool::resumable_in_slots(int64_t arena, std::span<const Token> tokens) const {
     return limits_.has_slots() ? best_source(arena, tokens).position : std::ssize(tokens);
-}
-
-void StatePool::start(RequestId id, int64_t arena, std::span<const Token> prefix,
-                      std::vector<Boundary> boundaries) {
-    Running sequence{{arena, {prefix.begin(), prefix.end()}}};
-    if (limits_.has_slots()) sequence.boundaries = std::move(boundaries);
-    if (limits_.has_slots() && !prefix.empty()) {
-        const SequenceState& source = *best_source(arena, prefix).state;
-        sequence.ring = source.ring;
-        sequence.slot = source.slot;
-        save_boundaries(sequence, 0);
-    }
-    running_.emplace(id, std::move(sequence));
-}
-
-void StatePool::expect_fork(RequestId id, int64_t position, int64_t slack) {
-    std::vector<Boundary>& boundaries = running_.at(id).boundaries;
-    const auto will_do = [&](const Boundary& known) {
-        return known.position <= position && known.position >= position - slack;
-    };
-    if (limits_.has_slots() && std::ranges::none_of(boundaries, will_do))
-        boundaries.insert(boundaries.begin(), {position, true});
-}
-
-void StatePool::save_boundaries(const Running& sequence, int64_t from) {
-    for (const auto [position, shared] : sequence.boundaries) {
-        if (position >= from && position <= std::ssize(sequence.tokens) && can_resume(sequence, position))
-            snapshots_.save(sequence, position, shared ? Snapshot::Kind::shared : Snapshot::Kind::turn);
-    }
-    snapshots_.refresh(sequence, sequence.boundaries);
-}
-
-void StatePool::release(RequestId id) {
-    const auto removed = running_.extract(id);
-    const Running& sequence = removed.mapped();
-    if (limits_.has_slots() && !sequence.tokens.empty())
-        snapshots_.save(sequence, std::ssize(sequence.tokens), Snapshot::Kind::leftover);
-}
-
-void StatePool::follow(KvPool& pool) {
-    if (std::exchange(evictions_, pool.evictions()) == pool.evictions()) return;
-    snapshots_.drop_if([&](const Snapshot& snapshot) {
-        return pool.best_match(snapshot.arena, snapshot.tokens).tokens < std::ssize(snapshot.tokens);
-    });
-}
-
-void StatePool::begin_step() {
-    in_step_.assign(in_step_.size(), false);
 }
 
 // For each slot of the arena. `is_hurt` says whether a state is lost if the sequence writes to its slot.
@@ -108,6 +64,88 @@ std::vector<StatePool::Cost> StatePool::costs_for(const Running& sequence, Kind 
     return costs;
 }
 
+// The longest first, since its ring may serve the others too.
+void StatePool::give_to_host(std::list<Snapshot> snapshots) {
+    snapshots.sort([](const Snapshot& a, const Snapshot& b) { return a.tokens.size() > b.tokens.size(); });
+    for (const Snapshot& snapshot : snapshots) {
+        if (!snapshot.is_pending && host_->wants(snapshot))
+            host_->save_snapshot(snapshot, oldest_of(snapshot));
+    }
+}
+
+// Into the cheapest ring and slot.
+void StatePool::restore(Running& sequence) {
+    for (const Kind kind : {&SequenceState::ring, &SequenceState::slot}) {
+        if (kind == &SequenceState::ring ? limits_.window == 0 : !limits_.recurrent) continue;
+        const std::vector<Cost> costs = costs_for(sequence, kind, [](const auto&) { return true; });
+        sequence.*kind = static_cast<int32_t>(sequence.arena * limits_.arena_slots +
+                                              (std::ranges::min_element(costs) - costs.begin()));
+        give_to_host(
+            snapshots_.take_if([&](const Snapshot& other) { return other.*kind == sequence.*kind; }));
+    }
+    const int64_t oldest = host_->load_snapshot(sequence);
+    if (limits_.window > 0) oldest_[sequence.ring] = oldest;
+}
+
+void StatePool::start(RequestId id, int64_t arena, std::span<const Token> prefix,
+                      std::vector<Boundary> boundaries) {
+    Running sequence{{arena, {prefix.begin(), prefix.end()}}};
+    if (limits_.has_slots()) sequence.boundaries = std::move(boundaries);
+    if (limits_.has_slots() && !prefix.empty()) {
+        if (const auto [source, position] = best_source(arena, prefix); position == std::ssize(prefix)) {
+            sequence.ring = source->ring;
+            sequence.slot = source->slot;
+        } else {
+            restore(sequence);
+        }
+        save_boundaries(sequence, 0, false);
+    }
+    running_.emplace(id, std::move(sequence));
+}
+
+void StatePool::expect_fork(RequestId id, int64_t position, int64_t slack) {
+    std::vector<Boundary>& boundaries = running_.at(id).boundaries;
+    const auto will_do = [&](const Boundary& known) {
+        return known.position <= position && known.position >= position - slack;
+    };
+    if (limits_.has_slots() && std::ranges::none_of(boundaries, will_do))
+        boundaries.insert(boundaries.begin(), {position, true});
+}
+
+void StatePool::save(const Running& sequence, int64_t position, Snapshot::Kind kind, bool is_pending) {
+    snapshots_.save(sequence, position, kind, is_pending);
+    give_to_host(snapshots_.take_surplus());
+}
+
+void StatePool::save_boundaries(const Running& sequence, int64_t from, bool is_pending) {
+    for (const auto [position, shared] : sequence.boundaries) {
+        if (position >= from && position <= std::ssize(sequence.tokens) && can_resume(sequence, position))
+            save(sequence, position, shared ? Snapshot::Kind::shared : Snapshot::Kind::turn, is_pending);
+    }
+    snapshots_.refresh(sequence, sequence.boundaries);
+}
+
+void StatePool::release(RequestId id) {
+    const auto removed = running_.extract(id);
+    const Running& sequence = removed.mapped();
+    if (limits_.has_slots() && !sequence.tokens.empty())
+        save(sequence, std::ssize(sequence.tokens), Snapshot::Kind::leftover, false);
+}
+
+void StatePool::follow(KvPool& pool) {
+    const int64_t evictions = pool.evictions() + host_->evictions();
+    if (std::exchange(evictions_, evictions) == evictions) return;
+    snapshots_.take_if([&](const Snapshot& snapshot) {
+        return std::max(pool.best_match(snapshot.arena, snapshot.tokens).tokens,
+                        host_->paged_tokens(snapshot.arena, snapshot.tokens)) < std::ssize(snapshot.tokens);
+    });
+}
+
+void StatePool::end_step() {
+    snapshots_.end_step();
+    in_step_.assign(in_step_.size(), false);
+}
+
 // Copies run before the step's tokens. That suffices, because one step never overwrites the window of any
 // position that it passes.
 void StatePool::reserve_ring(RequestId id, int64_t tokens, std::vector<RingCopy>& copies) {
@@ -118,12 +156,13 @@ void StatePool::reserve_ring(RequestId id, int64_t tokens, std::vector<RingCopy>
     const auto is_hurt = [&](const SequenceState& other) {
         return other.ring != sequence.ring ||
                std::ssize(other.tokens) + std::ssize(other.drafts) > position ||
-               window_start(std::ssize(other.tokens)) < oldest;
+               limits_.window_start(std::ssize(other.tokens)) < oldest;
     };
     const std::vector<Cost> costs = costs_for(sequence, &SequenceState::ring, is_hurt);
     const auto ring = static_cast<int32_t>(sequence.arena * limits_.arena_slots +
                                            (std::ranges::min_element(costs) - costs.begin()));
-    snapshots_.drop_if([&](const Snapshot& snapshot) { return snapshot.ring == ring && is_hurt(snapshot); });
+    give_to_host(snapshots_.take_if(
+        [&](const Snapshot& snapshot) { return snapshot.ring == ring && is_hurt(snapshot); }));
     if (position > 0 && ring != sequence.ring) copies.push_back({sequence.ring, ring});
     oldest_[ring] = std::max(oldest, position > 0 ? oldest_[sequence.ring] : 0);
     sequence.ring = ring;
@@ -139,10 +178,15 @@ std::optional<int32_t> StatePool::claim_slot(const Running& sequence, bool may_s
         costs[i].waits = in_step_[first + i] && (costs[i].moves || !is_writing);
         costs[i].held = costs[i].held || (!costs[i].moves && !may_stay);
     }
+    // Transfers come before a step, so one that this step makes can be saved only in the next.
+    for (const Snapshot& snapshot : snapshots_.all()) {
+        if (snapshot.is_pending && snapshot.arena == sequence.arena && host_->wants(snapshot))
+            costs[snapshot.slot - first].waits = true;
+    }
     const auto best = std::ranges::min_element(costs);
     if (best->waits) return std::nullopt;
     const auto slot = static_cast<int32_t>(first + (best - costs.begin()));
-    snapshots_.drop_if([&](const Snapshot& snapshot) { return snapshot.slot == slot; });
+    give_to_host(snapshots_.take_if([&](const Snapshot& snapshot) { return snapshot.slot == slot; }));
     in_step_[slot] = true;
     if (sequence.slot >= 0) in_step_[sequence.slot] = true;
     return slot;
@@ -171,7 +215,7 @@ std::vector<Run> StatePool::advance(RequestId id, std::span<const Token> tokens)
         sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.begin() + count);
         tokens = tokens.subspan(count);
         if (std::ranges::count(sequence.boundaries, position + count, &Boundary::position) > 0)
-            save_boundaries(sequence, position + count);
+            save_boundaries(sequence, position + count, true);
     }
     return runs;
 }

@@ -18,25 +18,29 @@ namespace inspan {
 // For a model that has only pages, it refuses nothing and leaves runs whole.
 class StatePool {
 public:
-    explicit StatePool(const SchedulerLimits& limits);
+    // `host` must outlive this.
+    StatePool(const SchedulerLimits& limits, HostCache& host);
 
     bool has_room(int64_t arena) const;
-    // The length of the longest start of `tokens` from which a sequence can go on.
+    // The length of the longest start of `tokens` from which a sequence can go on, if it has the pages.
     int64_t resumable(int64_t arena, std::span<const Token> tokens) const;
-    // Needs room, and a `prefix` that is resumable.
+    // Likewise, without host memory.
+    int64_t resumable_in_slots(int64_t arena, std::span<const Token> tokens) const;
+    // Needs room, and a `prefix` that is resumable. What that takes from host memory must be pinned.
     void start(RequestId id, int64_t arena, std::span<const Token> prefix, std::vector<Boundary> boundaries);
     // Another prompt parts from this one at `position`. A boundary up to `slack` tokens earlier will do.
     void expect_fork(RequestId id, int64_t position, int64_t slack);
     void release(RequestId id);
-    // Drops the snapshots whose pages are gone.
+    // Drops the snapshots whose pages are gone, from the pool and from host memory.
     void follow(KvPool& pool);
 
-    void begin_step();
     // Once in a step, before any run of the sequence. `tokens` counts the drafts too.
     void reserve_ring(RequestId id, int64_t tokens, std::vector<RingCopy>& copies);
     // Runs for the sequence's next tokens, with their slots; they are cut at boundaries. If a slot is not
     // free before the next step, they stop short, though the step's first sequence always gets on.
     std::vector<Run> advance(RequestId id, std::span<const Token> tokens);
+
+    void end_step();
 
     int64_t room_for_drafts(RequestId id) const;
     // Needs room. The run follows the sequence's last one in this step.
@@ -65,16 +69,20 @@ private:
     };
     using Kind = int32_t SequenceState::*;
 
-    int64_t window_start(int64_t position) const {
-        return std::max<int64_t>(0, position - limits_.window + 1);
+    int64_t oldest_of(const SequenceState& state) const {
+        return limits_.window > 0 ? oldest_[state.ring] : 0;
     }
     bool can_resume(const SequenceState& state, int64_t position) const;
     Source best_source(int64_t arena, std::span<const Token> tokens) const;
-    void save_boundaries(const Running& sequence, int64_t from);
+    void save(const Running& sequence, int64_t position, Snapshot::Kind kind, bool is_pending);
+    void save_boundaries(const Running& sequence, int64_t from, bool is_pending);
+    void give_to_host(std::list<Snapshot> snapshots);
+    void restore(Running& sequence);
     std::vector<Cost> costs_for(const Running& sequence, Kind kind, const auto& is_hurt) const;
     std::optional<int32_t> claim_slot(const Running& sequence, bool may_stay, bool is_writing);
 
     SchedulerLimits limits_;
+    HostCache* host_;
     std::map<RequestId, Running> running_;
     Snapshots snapshots_;
     std::vector<int64_t> oldest_;  // for each ring, the first position that has not been overwritten

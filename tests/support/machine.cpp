@@ -40,6 +40,38 @@ void Machine::copy(const CellCopy& copy) {
     std::copy_n(&cells.at(copy.from), copy.cells, &cells.at(copy.to));
 }
 
+void Machine::transfer(const Transfer& transfer) {
+    const auto& [kind, arena, target, own_cells, ring_cells, slots] = transfer;
+    ++transfers[kind];
+    const int64_t first_cell = arena * limits.arena_cells;
+    if (kind == Transfer::Kind::copy)
+        return copy({first_cell + own_cells.begin, first_cell + target, own_cells.size()});
+    require(blocks_.contains(target) != (kind == Transfer::Kind::save), "a block is missing, or saved twice");
+    Block& block = blocks_.try_emplace(target, arena).first->second;
+    require(block.arena == arena, "a block is in another arena");
+    if (kind == Transfer::Kind::drop) return void(blocks_.erase(target));
+    const auto move = [&](auto& saved, auto& pool, int64_t first, int64_t count) {
+        require(first + count <= std::ssize(pool), "a transfer leaves its pool");
+        if (kind == Transfer::Kind::save) saved.assign(pool.begin() + first, pool.begin() + first + count);
+        require(std::ssize(saved) == count, "a load has another size than its save");
+        std::ranges::copy(saved, pool.begin() + first);
+    };
+    const int64_t first_slot = arena * limits.arena_slots;
+    move(block.cells, cells, first_cell + own_cells.begin, own_cells.size());
+    move(block.state, states_, first_slot + slots.begin, slots.size());
+    if (!ring_cells.empty()) {
+        move(block.ring, rings_.at(first_slot + ring_cells.begin / limits.ring_cells),
+             ring_cells.begin % limits.ring_cells, ring_cells.size());
+    }
+    Bytes bytes = 0;
+    for (const auto& [id, each] : blocks_) {
+        bytes += std::ssize(each.cells) * limits.host.cell_bytes +
+                 std::ssize(each.ring) * limits.host.ring_cell_bytes +
+                 std::ssize(each.state) * limits.host.slot_bytes;
+    }
+    require(bytes <= limits.host.bytes, "the cache in host memory is too large");
+}
+
 // A backend may run the sequences of a step in any order, or at once.
 void Machine::check_slots(const Batch& batch) const {
     for (size_t i = 0; limits.has_slots() && i < batch.runs.size(); ++i) {
@@ -57,10 +89,15 @@ void Machine::check_slots(const Batch& batch) const {
             require(limits.window == 0 || same == (earlier.ring == run.ring),
                     "rings and sequences do not pair up");
             if (!limits.recurrent) continue;
-            require(earlier.state_to != run.state_to && earlier.state_from != run.state_to,
-                    "a run writes a slot that is in use");
-            require((earlier.state_to == run.state_from) == (same && j + 1 == i),
+            require(same || (earlier.state_to != run.state_to && earlier.state_from != run.state_to &&
+                             earlier.state_to != run.state_from),
+                    "a run uses a slot that another sequence writes");
+            require(!same || j + 1 < i || earlier.state_to == run.state_from,
                     "a run starts from the wrong run's slot");
+            // Only the runs of a prompt that is scored follow each other in one slot.
+            const bool stays = run.state_from == run.state_to && batch.runs[i - 1].wants_logits;
+            require(stays || (earlier.state_to != run.state_to && earlier.state_from != run.state_to),
+                    "a run writes a slot that is in use");
         }
     }
 }
@@ -85,6 +122,7 @@ std::optional<Batch> Machine::issue() {
     require(std::ssize(batch->tokens) <= limits.batch_tokens && batch->outputs() <= limits.outputs,
             "a step is too large");
     check_slots(*batch);
+    for (const Transfer& each : scheduler.take_transfers()) transfer(each);
     for (const CellCopy& each : batch->copies) copy(each);
     for (const auto [from, to] : batch->ring_copies) {
         require(from != to && from / limits.arena_slots == to / limits.arena_slots,
@@ -115,6 +153,10 @@ std::optional<Batch> Machine::issue() {
 
 std::vector<Produced> Machine::complete() {
     std::vector<Produced> news = scheduler.complete(in_flight.front());
+    // A score has no token of its own. Here it gets the one that its logits would have chosen.
+    for (Produced& each : news) {
+        if (each.scored) each.token = in_flight.front().at(each.draw);
+    }
     in_flight.pop_front();
     produced.insert(produced.end(), news.begin(), news.end());
     return news;
@@ -140,7 +182,9 @@ void Machine::check_pool() const {
             return extent.arena == snapshot.arena &&
                    common_start(extent.tokens, snapshot.tokens) == std::ssize(snapshot.tokens);
         };
-        require(std::ranges::any_of(scheduler.pool().extents(), backs), "a snapshot has outlived its pages");
+        // Blocks that this step dropped are followed in the next.
+        require(scheduler.host().is_on() || std::ranges::any_of(scheduler.pool().extents(), backs),
+                "a snapshot has outlived its pages");
     }
 }
 

@@ -23,10 +23,19 @@ public:
     Scheduler scheduler;
     std::vector<Token> cells;
     std::deque<std::vector<Token>> in_flight;
-    std::vector<Produced> produced;  // so far
+    std::vector<Produced> produced;               // so far
+    std::map<Transfer::Kind, int64_t> transfers;  // likewise
 
 private:
+    struct Block {
+        int64_t arena;
+        std::vector<Token> cells;
+        std::vector<uint64_t> ring;
+        std::vector<uint64_t> state;
+    };
+
     void copy(const CellCopy& copy);
+    void transfer(const Transfer& transfer);
     void check_slots(const Batch& batch) const;
     void run_slots(const Run& run);
     void check_pool() const;
@@ -34,6 +43,7 @@ private:
     // Each ring cell and recurrent slot holds a hash of all the tokens that made it.
     std::vector<std::vector<uint64_t>> rings_;
     std::vector<uint64_t> states_;
+    std::map<int64_t, Block> blocks_;
 };
 
 }  // namespace inspan::test

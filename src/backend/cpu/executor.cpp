@@ -55,6 +55,9 @@ public:
         ahead_ = segments_[(segment + 1) % segments_.size()].first_weights;
     }
 
+    void copy_state(const Batch& batch) override { step_.state.copy(batch, step_.threads); }
+    void move_state(const StateMove& move) override { step_.state.move(move, step_.threads); }
+
     bool read_ahead() override {
         const size_t bytes = std::min<size_t>(ahead_.size(), 64 * kibibyte);
         for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(&ahead_[i], 0, 2);
@@ -79,7 +82,7 @@ private:
 
     void start(const Batch& batch) override {
         step_.batch = &batch;
-        step_.state.copy(batch, step_.threads);
+        resident_->state.prepare(batch);
         rope_.begin(batch);
         products_.forget_input();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "base/units.h"
 
@@ -16,6 +17,11 @@ public:
     ~Pages();
     Pages(const Pages&) = delete;
     Pages& operator=(const Pages&) = delete;
+
+    // For what is written from now on.
+    void advise(Size size) const;
+    // Turns the small pages that have these bytes into huge ones, if the system can.
+    static void join(std::span<std::byte> written);
 
     std::byte* data() const { return data_; }
     // Hands out the next part, 64-byte aligned. The constructor's `bytes` must allow for that.

@@ -7,11 +7,14 @@
 namespace inspan {
 namespace {
 
-// Huge pages make attention a third faster, but even a short sequence touches one in every head.
+// Huge pages make attention a third faster, but even a short sequence touches one in every head, which comes
+// to a GiB. So a pool for long contexts gets them with its first long sequence.
+constexpr int64_t long_context = 4096;
+constexpr int64_t long_sequence = 1024;
+
 Pages pool_pages(const RankGraph& graph, Pool pool) {
-    const bool is_long = pool == Pool::slots || (pool == Pool::pages && graph.capacity.context > 4096);
     return {graph.state.bytes(pool) + kernels::cache_slack_bytes,
-            is_long ? Pages::Size::huge : Pages::Size::small};
+            pool == Pool::slots ? Pages::Size::huge : Pages::Size::small};
 }
 
 }  // namespace
@@ -20,7 +23,22 @@ CpuState::CpuState(const Assignment& assignment)
     : layout_(assignment.graph.state),
       heartbeat_(assignment.heartbeat),
       pools_{pool_pages(assignment.graph, Pool::pages), pool_pages(assignment.graph, Pool::rings),
-             pool_pages(assignment.graph, Pool::slots)} {}
+             pool_pages(assignment.graph, Pool::slots)},
+      awaits_long_sequence_(assignment.graph.capacity.context > long_context) {}
+
+void CpuState::prepare(const Batch& batch) {
+    const auto run = std::ranges::find_if(
+        batch.runs, [](const Run& each) { return each.position + each.tokens > long_sequence; });
+    if (run == batch.runs.end() || !std::exchange(awaits_long_sequence_, false)) return;
+    pools_[static_cast<size_t>(Pool::pages)].advise(Pages::Size::huge);
+    for (int state = 0; state < std::ssize(layout_.states); ++state) {
+        const State& own = layout_.states[state];
+        for (int64_t i = 0; own.pool() == Pool::pages && i < own.heads * own.planes();
+             ++i, ++heartbeat_.beats)
+            Pages::join({plane(state, i) + run->first_cell * layout_.head_bytes(own),
+                         static_cast<size_t>(run->position * layout_.head_bytes(own))});
+    }
+}
 
 std::byte* CpuState::start(int state) const {
     const Pool pool = layout_.states[state].pool();
@@ -45,6 +63,25 @@ std::byte* CpuState::cells(int state, int64_t head, int64_t own_plane, const Run
 
 void CpuState::copy(const Batch& batch, ThreadPool& threads) const {
     for (const auto& [pool, cells] : layout_.copies(batch)) copy_cells(pool, cells, threads);
+}
+
+void CpuState::move(const StateMove& move, ThreadPool& threads) const {
+    threads.share(std::ssize(layout_.states), 1, [&](Range states) {
+        for (auto state = static_cast<int>(states.begin); state < states.end; ++state) {
+            const State& own = layout_.states[state];
+            if (own.pool() != move.pool) continue;
+            const int64_t planes = move.pool == Pool::slots ? 1 : own.heads * own.planes();
+            const Bytes unit =
+                own.heads * own.planes() * layout_.head_bytes(own) / std::max<int64_t>(planes, 1);
+            const Bytes bytes = move.units.size() * unit;
+            std::byte* host = move.host + layout_.offsets[state] * move.units.size();
+            for (int64_t i = 0; i < planes; ++i, host += bytes) {
+                std::byte* pooled = plane(state, i) + move.units.begin * unit;
+                move.way == StateMove::Way::out ? std::memcpy(host, pooled, bytes)
+                                                : std::memcpy(pooled, host, bytes);
+            }
+        }
+    });
 }
 
 void CpuState::copy_cells(Pool pool, const CellCopy& copy, ThreadPool& threads) const {

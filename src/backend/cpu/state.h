@@ -13,6 +13,9 @@ public:
 
     // Makes the batch's copies.
     void copy(const Batch& batch, ThreadPool& threads) const;
+    void move(const StateMove& move, ThreadPool& threads) const;
+    // Turns to huge pages once a sequence is long.
+    void prepare(const Batch& batch);
 
     // Where a run's sequence starts in one plane of one head.
     std::byte* cells(int state, int64_t head, int64_t plane, const Run& run) const;
@@ -31,6 +34,7 @@ private:
     const StateLayout& layout_;
     Heartbeat& heartbeat_;
     std::array<Pages, 3> pools_;
+    bool awaits_long_sequence_;
 };
 
 }  // namespace inspan

@@ -40,6 +40,10 @@ public:
     bool exchanges_on_device() const override { return links_ != nullptr; }
     bool reduce_on_device(ValueId /*sum*/) override { return links_ != nullptr; }
 
+    void copy_state(const Batch& batch) override { workspace_.resident->copy(batch); }
+    // Between steps the rows' memory is free. To pin more now could wait for another rank's kernels.
+    void move_state(const StateMove& move) override { workspace_.resident->move(move, host_rows_); }
+
     void run(size_t segment) override {
         if (replayed_ == nullptr) {
             issue(segment);
@@ -132,7 +136,6 @@ private:
     }
 
     void start(const Batch& batch) override {
-        workspace_.resident->copy(batch);
         StepInputs& inputs = workspace_.inputs;
         const LaunchShape shape = inputs.exact_shape(batch, context().part);
         replayed_ = context().is_half ? nullptr : captured_for(shape.stage_tokens);

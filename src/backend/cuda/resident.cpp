@@ -165,6 +165,24 @@ void Resident::copy(const Batch& batch) const {
     }
 }
 
+void Resident::move(const StateMove& move, const Memory& pinned) const {
+    const Range all = move.units.scaled(layout_.unit_bytes(move.pool));
+    const Stream& stream = gpu.stream();
+    for (Bytes done = 0; done < all.size(); done += pinned.size()) {
+        const Bytes bytes = std::min(pinned.size(), all.size() - done);
+        uint8_t* pooled = pool(move.pool).at(all.begin + done);
+        if (move.way == StateMove::Way::out) {
+            stream.copy(pinned.at(), pooled, bytes);
+            stream.wait();
+            std::memcpy(move.host + done, pinned.at(), bytes);
+        } else {
+            std::memcpy(pinned.at(), move.host + done, bytes);
+            stream.copy(pooled, pinned.at(), bytes);
+            stream.wait();
+        }
+    }
+}
+
 std::vector<uint64_t> rope_frequencies(const Rotation& rotation) {
     std::vector<uint64_t> frequencies;
     for (const float divisor : rotation.divisors) {

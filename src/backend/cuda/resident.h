@@ -36,6 +36,8 @@ public:
     int64_t slot_floats() const { return layout_.unit_bytes(Pool::slots) / Bytes{sizeof(float)}; }
     // Makes the batch's copies.
     void copy(const Batch& batch) const;
+    // By way of `pinned`, which may have any size.
+    void move(const StateMove& move, const Memory& pinned) const;
 
 private:
     const Memory& pool(Pool which) const { return pools_[static_cast<size_t>(which)]; }

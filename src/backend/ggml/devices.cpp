@@ -54,14 +54,6 @@ int64_t processor_quota() {
     return file >> quota >> period && period > 0 ? divide_up(quota, period) : CPU_SETSIZE;
 }
 
-Bytes available_memory() {
-    const Bytes available = system_number("/proc/meminfo", "MemAvailable:").value_or(0) * kibibyte;
-    const std::optional<Bytes> limit = system_number("/sys/fs/cgroup/memory.max");
-    return limit
-               ? std::min(available, *limit - system_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0))
-               : available;
-}
-
 std::vector<Device> cpu_devices(int64_t count, int threads) {
     const std::vector<std::vector<int>> cores = allowed_cores();
     std::vector<Device> devices;
@@ -127,7 +119,8 @@ Device describe_gpu(ggml_backend_dev_t gpu) {
             .description = ggml_backend_dev_description(gpu),
             .free_bytes = Bytes(free),
             .id = id_of(gpu),
-            .backend = backends::ggml};
+            .backend = backends::ggml,
+            .is_integrated = ggml_backend_dev_type(gpu) == GGML_BACKEND_DEVICE_TYPE_IGPU};
 }
 
 // How many CPU devices an entry of the list stands for; 0 if it names a GPU.
@@ -141,6 +134,14 @@ int64_t cpu_count(const std::string& entry) {
 }
 
 }  // namespace
+
+Bytes available_memory() {
+    const Bytes available = system_number("/proc/meminfo", "MemAvailable:").value_or(0) * kibibyte;
+    const std::optional<Bytes> limit = system_number("/sys/fs/cgroup/memory.max");
+    return limit
+               ? std::min(available, *limit - system_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0))
+               : available;
+}
 
 std::vector<std::string> GpuFinder::names() {
     std::vector<std::string> known;

@@ -21,13 +21,16 @@ struct Device {
     int host = 0;    // its place in --hosts
     std::string host_name;
     std::string backend = backends::cpu;
-    bool may_use_ggml = false;  // in place of our own kernels, if a probe finds it faster
+    bool may_use_ggml = false;   // in place of our own kernels, if a probe finds it faster
+    bool is_integrated = false;  // a GPU whose memory is its host's
+    Bytes host_free_bytes = 0;
 
     bool is_cpu() const { return !processors.empty(); }
+    bool uses_host_memory() const { return is_cpu() || is_integrated; }
     std::string label() const { return host_name.empty() ? name : host_name + ":" + name; }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Device, name, description, free_bytes, processors, threads, id, host,
-                                   host_name, backend, may_use_ggml)
+                                   host_name, backend, may_use_ggml, is_integrated, host_free_bytes)
 
 // Finds GPUs through ggml. An engine that has other backends too overrides these.
 class GpuFinder {
@@ -45,6 +48,9 @@ public:
 // Naming a GPU starts its driver, which holds GPU memory, so only workers call this.
 std::vector<Device> find_devices(const std::string& list, int default_cpus, int threads, GpuFinder& gpus);
 std::vector<Device> find_devices(const std::string& list, int default_cpus, int threads);
+
+// What this host, or its container, can give without swapping.
+Bytes available_memory();
 
 // With ggml.
 ggml_backend_ptr open_gpu(const Device& device);

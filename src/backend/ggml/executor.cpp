@@ -57,6 +57,9 @@ public:
     bool is_asynchronous() const override { return true; }
     void wait() override { ggml_backend_synchronize(backend_); }
 
+    void copy_state(const Batch& batch) override { memory_->copy(backend_, batch); }
+    void move_state(const StateMove& move) override { memory_->move(move); }
+
     void run(size_t segment) override {
         for (const StepGraphs::Stretch& stretch : cached_.front().stretches(segment)) {
             compute(backend_, stretch.graph);
@@ -100,7 +103,6 @@ private:
     static constexpr size_t most_cached = 16;
 
     void start(const Batch& batch) override {
-        memory_->copy(backend_, batch);
         const std::vector<RunShape> shape = shape_of(batch, graph_.state);
         const auto fits = [&](const StepGraphs& graphs) {
             return graphs.inputs().shape == shape && graphs.rows().gathered == rows().gathered;

@@ -150,6 +150,22 @@ void GpuMemory::copy(ggml_backend_t backend, const Batch& batch) const {
     for (const auto& [pool, cells] : layout.copies(batch)) copy_cells(backend, pool, cells);
 }
 
+void GpuMemory::move(const StateMove& move) const {
+    std::byte* host = move.host;
+    for (size_t index = 0; index < states.size(); ++index) {
+        if (layout.states[index].pool() != move.pool) continue;
+        for (ggml_tensor* plane : std::span(states[index]).first(layout.states[index].planes())) {
+            const Range bytes = move.units.scaled(static_cast<int64_t>(plane->nb[1]));
+            if (move.way == StateMove::Way::out) {
+                ggml_backend_tensor_get(plane, host, bytes.begin, bytes.size());
+            } else {
+                ggml_backend_tensor_set(plane, host, bytes.begin, bytes.size());
+            }
+            host += bytes.size();
+        }
+    }
+}
+
 // Pages start at offsets that every backend's alignment divides, and a copy of one type needs no kernel
 // for that type.
 void GpuMemory::copy_cells(ggml_backend_t backend, Pool pool, const CellCopy& copy) const {

@@ -38,6 +38,7 @@ struct GpuMemory {
 
     // Makes the batch's copies.
     void copy(ggml_backend_t backend, const Batch& batch) const;
+    void move(const StateMove& move) const;
     // Null for no_slice.
     ggml_tensor* weight(int slice) const { return slice == no_slice ? nullptr : weights[slice]; }
 

@@ -114,7 +114,8 @@ private:
                                              .free_bytes = free_bytes,
                                              .id = info.id,
                                              .backend = backends::cuda,
-                                             .may_use_ggml = has_ggml};
+                                             .may_use_ggml = has_ggml,
+                                             .is_integrated = info.integrated};
         }
         const std::string text =
             fmt::format("inspan's kernels cannot run on {} ({}): {}", info.name(), info.model, problem);
@@ -137,6 +138,7 @@ std::vector<Device> find_checked_devices(const DeviceQuery& query, const Announc
     std::vector<Device> devices = find_devices(query.list, query.default_cpus, query.threads, gpus);
     if (!query.backend.empty() && std::ranges::all_of(devices, &Device::is_cpu))
         note("warning: --backend is for GPUs, and --devices names none");
+    for (Device& device : devices) device.host_free_bytes = available_memory();
     return devices;
 }
 

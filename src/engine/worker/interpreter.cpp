@@ -16,7 +16,8 @@ Interpreter::Interpreter(const Assignment& assignment, const Plan& plan, std::un
       member_(endpoints[0].rank() % plan.tp()),
       timeline_(timeline),
       all_to_all_(endpoints[0], endpoints[0].rank() - member_,
-                  all_to_all_shape(assignment.model.spec(), plan, endpoints[0].rank())) {
+                  all_to_all_shape(assignment.model.spec(), plan, endpoints[0].rank())),
+      host_blocks_(graph_.state, assignment.heartbeat, member_ % plan.arenas()) {
     const Range stage = plan.stage_ranks(endpoints[0].rank());
     for (Endpoint& endpoint : endpoints.first(graph_.activation_sets)) {
         lanes_.emplace_back(lanes_.empty() ? std::move(executor) : lanes_[0].executor->second_stream(),
@@ -32,6 +33,7 @@ Bytes Interpreter::sent_on_device() const {
 
 std::vector<Executor*> Interpreter::begin(const Step& step) {
     Lane& first = lanes_[0];
+    host_blocks_.make(step.transfers, *first.executor);
     const int64_t tokens = std::ssize(step.batch.tokens);
     in_use_ = plan_.overlaps(static_cast<double>(tokens)) && !first.executor->prefers_whole(tokens) ? 2 : 1;
     if (in_use_ == 1) {

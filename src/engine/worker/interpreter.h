@@ -9,6 +9,7 @@
 #include "comm/all_to_all.h"
 #include "comm/group.h"
 #include "engine/timeline.h"
+#include "engine/worker/host_blocks.h"
 #include "engine/worker/step.h"
 
 namespace inspan {
@@ -45,6 +46,7 @@ private:
     const int member_;
     Timeline& timeline_;
     AllToAll all_to_all_;
+    HostBlocks host_blocks_;
     std::deque<Lane> lanes_;
     size_t in_use_ = 1;
 };

@@ -28,6 +28,7 @@ public:
 
     const Plan& plan() const { return plan_; }
     const ModelSpec& spec() const { return model_.spec(); }
+    Bytes cache_bytes() const { return launch_.cache_bytes; }
     // On the first host, for all.
     void submit(Step step);
 

@@ -90,6 +90,7 @@ std::vector<std::byte> to_bytes(const Step& step) {
     static const Pieces none;
     Writer write;
     write(step.batch);
+    write(step.transfers);
     write(step.draws);
     write(step.pieces ? *step.pieces : none);
     return std::move(write.bytes);
@@ -100,6 +101,7 @@ Step step_from_bytes(std::span<const std::byte> bytes) {
     Step step;
     Pieces pieces;
     read(step.batch);
+    read(step.transfers);
     read(step.draws);
     read(pieces);
     Reader::check(read.bytes.empty());

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "sched/transfer.h"
 #include "text/sampler.h"
 
 namespace inspan {
@@ -12,6 +13,7 @@ struct Step {
     std::vector<Draw> draws;  // one for each run that wants logits
     // Comes once, before the first draw in JSON mode, so that no other host needs a tokenizer.
     std::shared_ptr<const Pieces> pieces;
+    std::vector<Transfer> transfers;  // before the batch
 };
 
 struct StepResult {

@@ -1,13 +1,14 @@
 #include "engine/worker/stepper.h"
 
 #include "base/error.h"
+#include "engine/host_limits.h"
 #include "engine/requests.h"
 #include "text/lookup.h"
 
 namespace inspan {
 namespace {
 
-SchedulerLimits scheduler_limits(const Plan& plan, const ModelSpec& spec) {
+SchedulerLimits scheduler_limits(const Plan& plan, const ModelSpec& spec, Bytes cache_bytes) {
     return {.arena_cells = plan.arena_cells(),
             .page_cells = page_cells,
             .batch_tokens = plan.capacity.batch_tokens,
@@ -17,7 +18,8 @@ SchedulerLimits scheduler_limits(const Plan& plan, const ModelSpec& spec) {
             .arena_slots = plan.arena_slots(),
             .window = spec.state.window,
             .ring_cells = plan.capacity.ring_cells(spec.state.window),
-            .recurrent = spec.state.recurrent};
+            .recurrent = spec.state.recurrent,
+            .host = host_limits(spec, plan, cache_bytes)};
 }
 
 Json as_binary(std::span<const float> values) {
@@ -93,8 +95,8 @@ struct Stepper::State {
     bool ranks_lack_pieces = false;
 };
 
-Stepper::Stepper(const Plan& plan, const ModelSpec& spec, Submit submit, Send send)
-    : state_(std::make_unique<State>(Scheduler(scheduler_limits(plan, spec)))),
+Stepper::Stepper(const Plan& plan, const ModelSpec& spec, Bytes cache_bytes, Submit submit, Send send)
+    : state_(std::make_unique<State>(Scheduler(scheduler_limits(plan, spec, cache_bytes)))),
       submit_(std::move(submit)),
       send_(std::move(send)) {}
 
@@ -139,6 +141,7 @@ void Stepper::obey(std::string_view type, const Json& body) {
 void Stepper::issue_steps() {
     while (std::optional<Batch> batch = state_->scheduler.next()) {
         Step step{std::move(*batch)};
+        step.transfers = state_->scheduler.take_transfers();
         if (std::exchange(state_->ranks_lack_pieces, false))
             step.pieces = std::make_shared<const Pieces>(state_->pieces);
         step.draws = state_->draws_for(step.batch);

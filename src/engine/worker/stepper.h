@@ -17,7 +17,7 @@ public:
     // To the front process.
     using Send = std::function<void(std::string_view type, Json body)>;
 
-    Stepper(const Plan& plan, const ModelSpec& spec, Submit submit, Send send);
+    Stepper(const Plan& plan, const ModelSpec& spec, Bytes cache_bytes, Submit submit, Send send);
     ~Stepper();
 
     // Takes any message of engine/requests.h.

@@ -154,7 +154,8 @@ private:
     void become_ready() {
         starting_ = false;
         stepper_.emplace(
-            ranks_->plan(), ranks_->spec(), [this](Step step) { ranks_->submit(std::move(step)); },
+            ranks_->plan(), ranks_->spec(), ranks_->cache_bytes(),
+            [this](Step step) { ranks_->submit(std::move(step)); },
             [](std::string_view type, Json body) { front().send(make_message(type, std::move(body))); });
         front().send(make_answer("load"));
     }

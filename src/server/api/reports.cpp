@@ -77,6 +77,12 @@ void add_replicas(Exposition& out, std::span<const ReplicaStatus> replicas) {
     add("kv_cells_held", "Cells of running sequences.", [](Status each) { return each.usage.held_cells; });
     add("kv_cells_cached", "Cells kept for later prompts.",
         [](Status each) { return each.usage.cached_cells; });
+    add("host_cache_bytes", "Conversations kept in host memory.",
+        [](Status each) { return each.usage.host_bytes; });
+    add("host_cache_limit_bytes", "The most that they may take.",
+        [](Status each) { return each.usage.host_limit_bytes; });
+    add("host_cache_restored_tokens_total", "Tokens that came back from there, and were not computed again.",
+        [](Status each) { return each.usage.restored_tokens; });
 }
 
 void add_ranks(Exposition& out, std::span<const ReplicaStatus> replicas) {

@@ -1,0 +1,19 @@
+#include "engine/host_limits.h"
+
+#include "sharding/shard.h"
+
+namespace inspan {
+
+HostLimits host_limits(const ModelSpec& spec, const Plan& plan, Bytes bytes) {
+    HostLimits limits{bytes};
+    // With an arena for each member of a stage, only one of them has a sequence.
+    for (int rank = 0; bytes > 0 && rank < plan.ranks(); rank += plan.arenas()) {
+        const StateLayout state = shard(spec, plan, rank).state;
+        limits.cell_bytes += state.unit_bytes(Pool::pages);
+        limits.ring_cell_bytes += state.unit_bytes(Pool::rings);
+        limits.slot_bytes += state.unit_bytes(Pool::slots);
+    }
+    return limits;
+}
+
+}  // namespace inspan
