@@ -71,6 +71,7 @@ Placement placement_of(const ServeOptions& options, const ModelSpec& spec) {
     Demand& demand = placement.demand;
     placement.longest_context = demand.context > 0 ? demand.context : spec.context;
     placement.cache_bytes = options.cache_bytes;
+    if (!options.cache_bytes && demand.snapshots == 0 && spec.state.has_slots()) placement.cache_bytes = 0;
     const int64_t half = placement.longest_context / 2;
     Workload& workload = demand.workload;
     workload = {options.concurrency, std::clamp<int64_t>(half, 1, workload.prompt_tokens),

@@ -217,6 +217,11 @@ Candidate best_for(const Setting& setting, const Demand& demand, Split split) {
                       demand.cache_type, divide_up(demand.outputs, split.dp)};
     if (setting.engine.is_inspan())
         capacity.spare_slots = demand.spare_slots(setting.spec.state, capacity.sequences);
+    if (const int64_t unpooled = capacity.sequences - demand.pooled_sequences;
+        demand.pooled_sequences > 0 && unpooled > 0) {
+        capacity.sequences -= unpooled;
+        if (setting.spec.state.has_slots()) capacity.spare_slots += unpooled;
+    }
     if (demand.batch_tokens == 0) capacity.batch_tokens = usual_batch_tokens(setting, split.pp);
     std::optional<Candidate> best;
     for (std::vector<Stage>& stages : ways_to_divide(setting, demand, split, caps)) {

@@ -32,6 +32,9 @@ struct Demand {
     // one for a shared prompt.
     std::optional<int64_t> snapshots;
     int64_t draft_tokens = 0;
+    // Of the full context, in each replica's pool, if that is to be fewer than its users. Slots go by the
+    // users.
+    int64_t pooled_sequences = 0;
 
     // Capacity::spare_slots for a replica of that many sequences.
     int64_t spare_slots(const StateNeeds& needs, int64_t sequences) const {

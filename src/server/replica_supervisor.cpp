@@ -33,8 +33,13 @@ std::vector<int> devices_at_fault(const std::exception& error, const Site& site)
 
 }  // namespace
 
-ReplicaSupervisor::ReplicaSupervisor(Deployment& deployment, RequestTable& table, Drafter* drafter)
-    : deployment_(deployment), table_(table), drafter_(drafter), status_(deployment.plan().dp) {
+ReplicaSupervisor::ReplicaSupervisor(Deployment& deployment, RequestTable& table, Prompter& prompter,
+                                     Drafter* drafter)
+    : deployment_(deployment),
+      table_(table),
+      prompter_(prompter),
+      drafter_(drafter),
+      status_(deployment.plan().dp) {
     const int count = deployment.plan().dp;
     table.expect_replicas(count);
     for (int index = 0; index < count; ++index) try_out(deployment.replica(index));
@@ -66,7 +71,9 @@ void ReplicaSupervisor::take_on(int index, Replica& replica, const Site& site) {
         status.plan.dp = 1;
         for (const int device : site.devices) status.devices.push_back(deployment_.devices()[device]);
     }
-    table_.set_ready(index, replica, pool_cells(site.plan));
+    prompter_.limit_context(site.plan.capacity.context);
+    table_.set_ready(index, replica, site.plan.capacity.context,
+                     pool_cells(site.plan) + deployment_.host_cells(site.plan));
 }
 
 void ReplicaSupervisor::keep(int index, std::unique_ptr<Replica> replica) {
@@ -163,7 +170,8 @@ bool ReplicaSupervisor::plan_without(int index, const std::set<int>& lost, const
     try {
         if (left.empty()) throw does_not_fit("no device is left");
         site = deployment_.replan({left.begin(), left.end()});
-        note("replica {} goes on as {} after this: {}", index, describe_split(site.plan), reason);
+        note("replica {} goes on as {}, with a context of {}, after this: {}", index,
+             describe_split(site.plan), site.plan.capacity.context, reason);
         return true;
     } catch (const std::exception& error) {
         if (!is_interruption(error))

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "engine/front/drafter.h"
+#include "server/prompter.h"
 #include "server/request_table.h"
 
 namespace inspan {
@@ -29,9 +30,9 @@ struct ReplicaStatus {
 
 class ReplicaSupervisor {
 public:
-    // Takes over the replicas, and throws if one of them cannot compute. All three must outlive this.
+    // Takes over the replicas, and throws if one of them cannot compute. All four must outlive this.
     // `drafter` may be null.
-    ReplicaSupervisor(Deployment& deployment, RequestTable& table, Drafter* drafter);
+    ReplicaSupervisor(Deployment& deployment, RequestTable& table, Prompter& prompter, Drafter* drafter);
     // Ends the workers. A restart that is under way is waited for, unless the process has been interrupted.
     ~ReplicaSupervisor();
 
@@ -48,6 +49,7 @@ private:
 
     Deployment& deployment_;
     RequestTable& table_;
+    Prompter& prompter_;
     Drafter* drafter_;
     mutable std::mutex mutex_;
     std::vector<ReplicaStatus> status_;

@@ -41,9 +41,18 @@ RequestId RequestTable::submit(std::vector<Request> requests, const std::shared_
 }
 
 void RequestTable::dispatch() {
+    const int64_t failed = totals_.failed;
     for (const auto& [id, index] : dispatcher_.assign()) {
         Entry& entry = entries_.at(id);
         Link& link = links_[index];
+        // A replica that has lost a device may have less context than the request was promised.
+        const int64_t room = link.context - std::ssize(dispatcher_.history(id));
+        if (room < std::min<int64_t>(entry.request.max_tokens, 1)) {
+            fail(id, 503,
+                 fmt::format("a device was lost, and the context is now only {} tokens", link.context));
+            continue;
+        }
+        entry.request.max_tokens = std::min(entry.request.max_tokens, room);
         if (entry.request.sampling.format != Format::text && !std::exchange(link.has_pieces, true))
             link.replica->tell("pieces", pieces_);
         if (std::exchange(entry.started, true)) ++totals_.resumed;
@@ -51,6 +60,7 @@ void RequestTable::dispatch() {
         request.prompt = dispatcher_.history(id);
         link.replica->tell("start", request);
     }
+    if (totals_.failed > failed) dispatch();
 }
 
 int RequestTable::remove(RequestId id, int64_t Totals::* outcome) {
@@ -87,11 +97,11 @@ void RequestTable::expect_replicas(int count) {
     links_.resize(count);
 }
 
-void RequestTable::set_ready(int index, Replica& replica, int64_t cells) {
+void RequestTable::set_ready(int index, Replica& replica, int64_t context, int64_t cached_cells) {
     const std::scoped_lock lock(mutex_);
-    links_[index] = {&replica};
+    links_[index] = {&replica, context};
     outage_.clear();
-    dispatcher_.set_ready(index, cells);
+    dispatcher_.set_ready(index, cached_cells);
     dispatch();
 }
 

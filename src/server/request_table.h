@@ -54,7 +54,7 @@ public:
 
     // The rest is for the keepers of the replicas. A replica must live until it has been reported lost.
     void expect_replicas(int count);
-    void set_ready(int index, Replica& replica, int64_t cells);
+    void set_ready(int index, Replica& replica, int64_t context, int64_t cached_cells);
     // Returns what a draft model must be asked.
     std::vector<Request> deliver(std::vector<Output> outputs);
     void set_lost(int index, const std::string& reason);
@@ -70,6 +70,7 @@ private:
     };
     struct Link {
         Replica* replica = nullptr;
+        int64_t context = 0;
         bool has_pieces = false;
     };
 

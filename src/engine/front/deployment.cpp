@@ -1,6 +1,7 @@
 #include "engine/front/deployment.h"
 
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "base/log.h"
@@ -8,10 +9,12 @@
 #include "engine/front/backends.h"
 #include "engine/front/host.h"
 #include "engine/front/survey.h"
+#include "engine/host_limits.h"
 #include "engine/path_trial.h"
 #include "engine/timeline.h"
 #include "engine/weight_transfer.h"
 #include "kernels/matrix.h"
+#include "planner/context.h"
 #include "planner/links.h"
 #include "planner/report.h"
 
@@ -41,8 +44,16 @@ std::vector<Split> useful_splits(const Setting& setting, const Demand& demand) {
 
 // The best of `splits`, or the saved plan, with room for as many users as `placement` insists on.
 std::vector<Candidate> ranked_candidates(const Setting& setting, const Placement& placement,
-                                         std::span<const Split> splits) {
-    for (Demand demand = placement.demand;; demand.workload.users /= 2) {
+                                         std::span<const Split> splits, bool shares_memory) {
+    Demand demand = placement.demand;
+    if (demand.context == 0) {
+        std::vector<Candidate> candidates =
+            with_longest_context(setting, demand, splits, {placement.longest_context, shares_memory});
+        if (!candidates.empty()) return candidates;
+        // The error then says what would fit.
+        demand.context = std::min(default_context(setting.spec, 0), placement.longest_context);
+    }
+    for (;; demand.workload.users /= 2) {
         demand.outputs = std::max(demand.outputs, demand.workload.users);
         std::vector<Candidate> candidates;
         if (placement.plan_path.empty()) {
@@ -70,7 +81,25 @@ struct Chosen {
     Plan plan;
     Bytes weight_bytes = 0;
     Estimate estimate;
+    Bytes spare_host_bytes = 0;  // on the host that has the least
 };
+
+Bytes spare_host_bytes(const std::vector<Device>& devices, const Layout& layout) {
+    std::map<int, Bytes> spare;
+    for (size_t i = 0; i < devices.size(); ++i) {
+        Bytes& bytes = spare.try_emplace(devices[i].host, devices[i].host_free_bytes).first->second;
+        if (devices[i].uses_host_memory()) bytes -= layout.ranks[i % layout.ranks.size()].total_bytes();
+    }
+    return std::max<Bytes>(std::ranges::min(std::views::values(spare)), 0);
+}
+
+Bytes choose_cache_bytes(std::optional<Bytes> given, Bytes spare_bytes, const std::vector<Device>& devices) {
+    if (given > spare_bytes * (devices.back().host + 1)) {
+        note("warning: --cache-ram is {}, and a host has only {} to spare", format_bytes(*given),
+             format_bytes(spare_bytes));
+    }
+    return given.value_or(spare_bytes / 3);
+}
 
 // `worker` measures the devices, if there is a choice to make. Each is left with the backend that was planned
 // for.
@@ -95,13 +124,18 @@ Chosen choose(const ModelSpec& spec, const Placement& placement, Deployment::Pre
         devices[i].backend = topology.devices[i].backend;
         devices[i].may_use_ggml = false;
     }
-    const std::vector<Candidate> candidates = ranked_candidates(setting, placement, splits);
-    if (splits.size() > 1) note("{}", explain_choice(candidates));
+    const bool shares_memory =
+        placement.demand.memory.empty() && std::ranges::any_of(devices, &Device::uses_host_memory);
+    const std::vector<Candidate> candidates = ranked_candidates(setting, placement, splits, shares_memory);
+    if (candidates.size() < splits.size() && placement.plan_path.empty())
+        note("splits that leave room for a much shorter context are passed over; --context admits them");
+    if (candidates.size() > 1) note("{}", explain_choice(candidates));
     if (const Wire wire = candidates[0].layout.plan.wire;
         wire != Wire::f32 && !placement.demand.wire && placement.plan_path.empty())
         note("wire: {}, because the {} ({}) limits the speed; --wire f32 is exact", wire_name(wire),
              topology.hosts() > 1 ? "network" : "link", format_rate(limiting_link(topology).bandwidth()));
-    Chosen chosen{candidates[0].layout.plan, 0, candidates[0].estimate};
+    Chosen chosen{candidates[0].layout.plan, 0, candidates[0].estimate,
+                  spare_host_bytes(devices, candidates[0].layout)};
     for (const RankMemory& rank : candidates[0].layout.ranks) chosen.weight_bytes += rank.weight_bytes;
     return chosen;
 }
@@ -150,12 +184,37 @@ Deployment::Deployment(const ModelFile& model, Placement placement, Prediction p
     plan_ = chosen.plan;
     weight_bytes_ = chosen.weight_bytes;
     predicted_ = chosen.estimate;
+    cache_bytes_ = choose_cache_bytes(placement_.cache_bytes, chosen.spare_host_bytes, devices_) / plan_.dp;
     if (std::ranges::any_of(devices_, &Device::is_cpu)) warn_of_slow_types(model.spec());
+    load_replicas(std::move(surveyors));
+}
+
+void Deployment::load_replicas(std::unique_ptr<Replica> surveyors) {
     const Manifests manifests = transfer_weights(*surveyors, plan_, devices_);
     // ggml keeps a context on every GPU that it was asked about, and those are other replicas'.
     if (plan_.dp > 1 && !std::ranges::all_of(devices_, &Device::is_cpu)) surveyors.reset();
-    for (int index = 0; index < plan_.dp; ++index)
-        replicas_.push_back(load(site(index), manifests, std::move(surveyors)));
+    while (std::ssize(replicas_) < plan_.dp) {
+        try {
+            replicas_.push_back(
+                load(site(static_cast<int>(replicas_.size())), manifests, std::exchange(surveyors, nullptr)));
+        } catch (const Error& error) {
+            // A driver may need more than was planned, and a context of our own choice leaves it nothing.
+            int64_t& context = plan_.capacity.context;
+            const int64_t usual = default_context(model_.spec(), 0);
+            if (error.code() != ExitCode::does_not_fit || placement_.demand.context > 0 || context <= usual)
+                throw;
+            context = std::max(usual, round_up(context / 2, page_cells));
+            note("warning: {}. Trying a context of {}", error.what(), context);
+            replicas_.clear();
+        }
+    }
+}
+
+int64_t Deployment::host_cells(const Plan& plan) const {
+    // This bounds what the dispatcher remembers of a tiny model's prompts.
+    constexpr Bytes least_cell_bytes = 4 * kibibyte;
+    return cache_bytes_ /
+           std::max(host_limits(model_.spec(), plan, cache_bytes_).cell_bytes, least_cell_bytes);
 }
 
 std::vector<RankReport> Deployment::report() {
@@ -206,8 +265,12 @@ std::unique_ptr<Replica> Deployment::load(const Site& site, const Manifests& man
     for (;; workers.reset()) {
         if (!workers) workers = std::make_unique<Replica>(placement_.cluster, devices);
         std::unique_lock lock(dropping_);
-        Launch launch{assigned(site.plan), devices, placement_.timeout_s, dropped_paths_,
-                      !placement_.trace_path.empty()};
+        Launch launch{assigned(site.plan),
+                      devices,
+                      placement_.timeout_s,
+                      dropped_paths_,
+                      !placement_.trace_path.empty(),
+                      cache_bytes_};
         lock.unlock();
         try {
             workers->load(std::move(launch), manifests, site.weight_bytes);
@@ -238,7 +301,9 @@ Site Deployment::replan(const std::vector<int>& devices) const {
     demand.dp = 1;
     demand.shares.clear();
     if (demand.memory.size() > 1) demand.memory = picked(demand.memory, devices);
-    demand.workload.users = plan_.capacity.sequences;
+    placement.longest_context = plan_.capacity.context;
+    demand.workload.users =
+        demand.context > 0 ? plan_.capacity.sequences : divide_up(demand.workload.users, plan_.dp);
     demand.outputs = plan_.capacity.max_outputs();
     demand.cache_type = plan_.capacity.cache_type;
     demand.wire = plan_.wire;

@@ -18,7 +18,7 @@ class Deployment {
 public:
     enum class Prediction { if_needed, wanted };
 
-    // `placement.demand` must have its context and workload filled in. `model` must outlive this.
+    // `placement.demand` must have its workload filled in. `model` must outlive this.
     Deployment(const ModelFile& model, Placement placement, Prediction prediction);
 
     Replica& replica(size_t index = 0) { return *replicas_[index]; }
@@ -26,6 +26,10 @@ public:
     const std::vector<Device>& devices() const { return devices_; }
     // Meaningful only if a prediction was wanted.
     const Estimate& predicted() const { return predicted_; }
+
+    // About how many tokens a replica can keep in host memory.
+    int64_t host_cells(const Plan& plan) const;
+    Bytes cache_bytes() const { return cache_bytes_ * plan_.dp; }
 
     // Of all ranks of all replicas.
     std::vector<RankReport> report();
@@ -37,11 +41,12 @@ public:
     Site site(int index) const;
     // A new worker, loaded.
     std::unique_ptr<Replica> launch(const Site& site) const;
-    // One replica with the same context on these devices, in whichever split suits them. Throws if the
-    // model does not fit.
+    // One replica on these devices, in whichever split suits them. Its context is the same, unless we chose
+    // that and it no longer fits. Throws if the model does not fit.
     Site replan(const std::vector<int>& devices) const;
 
 private:
+    void load_replicas(std::unique_ptr<Replica> surveyors);
     Assigned assigned(const Plan& plan) const;
     // `workers` include the first host. Device i runs rank i of the plan, replica after replica.
     Manifests transfer_weights(Replica& workers, const Plan& plan, const std::vector<Device>& devices) const;
@@ -55,6 +60,7 @@ private:
     std::vector<Device> devices_;
     Plan plan_;
     Bytes weight_bytes_ = 0;  // of one replica
+    Bytes cache_bytes_ = 0;   // likewise
     Estimate predicted_;
     mutable std::mutex dropping_;
     mutable std::vector<std::string> dropped_paths_;  // ways to sum that have failed

@@ -9,6 +9,7 @@ namespace {
 
 // A long prompt takes the draft several rounds, and keeps what it has computed from one to the next.
 constexpr double longest_round_s = 0.5;
+constexpr int64_t modest_context = 16384;
 
 // Fine-tunes rename a few special tokens and pad their tables, and that only costs draft tokens.
 void check_vocabularies(const ModelFile& draft, const ModelFile& target) {
@@ -41,7 +42,11 @@ Drafter::Drafter(const Path& path, const ModelFile& target, const Placement& pla
     own.timeout_s = placement.timeout_s;
     own.pool_may_shrink = true;
     own.demand.dp = 1;
-    own.demand.context = std::min(placement.demand.context, model_.spec().context);
+    // The draft is loaded first, and must leave the memory to a target that takes the longest context it can.
+    const int64_t context = placement.demand.context;
+    own.demand.context =
+        std::min({context > 0 ? context : modest_context, model_.spec().context, target.spec().context});
+    if (context == 0) own.demand.pooled_sequences = modest_context / own.demand.context;
     // A busy server leaves no room for draft tokens, so only a few sequences are drafted at a time.
     own.demand.workload = {std::min<int64_t>(placement.demand.workload.users, 4), 1, 1};
     deployment_.emplace(model_, own, Deployment::Prediction::if_needed);

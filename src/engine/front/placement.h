@@ -16,6 +16,10 @@ struct Placement {
     double timeout_s = 60;
     // Whether the KV pool may hold fewer full sequences than there are users, if memory is short.
     bool pool_may_shrink = false;
+    // If the demand has no context, it is the longest that fits, up to this.
+    int64_t longest_context = 0;
+    // Of the cache in host memory, for all replicas together. Empty for a part of what is free.
+    std::optional<Bytes> cache_bytes = 0;
 
     // Without --devices and GPUs, the cores are divided into as many devices as the split has ranks.
     DeviceQuery query() const {
