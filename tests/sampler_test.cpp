@@ -7,10 +7,8 @@
 namespace inspan::test {
 namespace {
 
-const Pieces no_pieces;
-
 Token choose(const Sampling& sampling, const std::vector<Token>& answer, std::span<const float> logits) {
-    return Sampler(sampling, answer, std::ssize(answer), no_pieces).next().choose(logits, no_pieces).token;
+    return Sampler(sampling, answer, std::ssize(answer)).next().choose(logits).token;
 }
 
 std::vector<float> random_logits(int64_t count, uint64_t seed) {
@@ -61,8 +59,7 @@ TEST(Sampler, DrawsWithTheProbabilitiesThatLibllamaGives) {
 
 TEST(Sampler, ReportsTheModelsOwnLogprobsWhateverTheBias) {
     const std::vector<float> logits{std::log(0.1F) + 5, std::log(0.6F) + 5, std::log(0.3F) + 5};
-    const Choice choice =
-        Sampler({.bias = {{0, 100}}, .logprobs = 2}, {}, 0, no_pieces).next().choose(logits, no_pieces);
+    const Choice choice = Sampler({.bias = {{0, 100}}, .logprobs = 2}, {}, 0).next().choose(logits);
     EXPECT_EQ(choice.token, 0);
     ASSERT_EQ(choice.logprobs.size(), 3);
     for (Token token = 0; token < 3; ++token) {
@@ -81,85 +78,28 @@ TEST(Sampler, ShortlistsFromTwoRanksGiveTheSameTokenAsAllLogits) {
                                 .presence_penalty = float(seed % 4) - 1,
                                 .seed = seed};
         const std::vector<Token> answer = random_tokens(80, 500, seed + 1000);
-        const Draw draw = Sampler(sampling, answer, 80, no_pieces).next();
-        std::vector<TokenLogit> best = draw.shortlist(std::span(logits).first(123), 0, no_pieces);
-        std::ranges::copy(draw.shortlist(std::span(logits).subspan(123), 123, no_pieces),
-                          std::back_inserter(best));
+        const Draw draw = Sampler(sampling, answer, 80).next();
+        std::vector<TokenLogit> best = draw.shortlist(std::span(logits).first(123), 0);
+        std::ranges::copy(draw.shortlist(std::span(logits).subspan(123), 123), std::back_inserter(best));
         ASSERT_EQ(draw.choose(best), choose(sampling, answer, logits));
     }
 }
 
-Pieces json_pieces() {
-    Pieces pieces{"",        "true", "null",     "\":", "\",\"", "\\ud83d",
-                  "\\ude00", "\\u",  "</think>", "é",   "1e",    "\"}"};
-    for (const char byte : std::string_view("{}[]\",:\\ \n-+.019aedflsu\xE0\xA0\xED\xF4\x8F\xFF\x01"))
-        pieces.emplace_back(1, byte);
-    return pieces;
-}
-
-// Numbers too large for a double are still JSON.
-bool is_json_object(const std::string& text) {
-    const std::string error = error_of([&] { parse_json(text, ""); });
-    return text.find_first_not_of(" \n") == text.find('{') &&
-           (error.empty() || error.find("number overflow") != std::string::npos);
-}
-
-TEST(JsonMode, EveryAnswerParsesAndCanBeResumedAnywhere) {
-    const Pieces pieces = json_pieces();
-    int completed = 0;
-    for (uint64_t seed = 0; seed < 300; ++seed) {
-        const Sampling sampling{.temperature = 3,
-                                .seed = seed,
-                                .format = seed % 2 == 0 ? Format::json : Format::json_after_reasoning};
-        Sampler sampler(sampling, {}, 0, pieces);
-        std::vector<Token> answer;
-        std::string text;
-        while (!sampler.is_complete() && answer.size() < 150) {
-            const std::vector<float> logits = random_logits(std::ssize(pieces), seed * 1000 + answer.size());
-            const Token token = sampler.next().choose(logits, pieces).token;
-            ASSERT_EQ(
-                Sampler(sampling, answer, std::ssize(answer), pieces).next().choose(logits, pieces).token,
-                token);
-            sampler.accept(token);
-            answer.push_back(token);
-            text += pieces[token];
-        }
-        if (!sampler.is_complete()) continue;
-        ++completed;
-        if (seed % 2 == 1) text.erase(0, text.find(reasoning_end) + reasoning_end.size());
-        ASSERT_TRUE(is_json_object(text)) << text;
-    }
-    EXPECT_GT(completed, 150);
-}
-
-TEST(JsonMode, AgreesWithAParserOnDamagedDocuments) {
-    const std::string document =
-        R"({"a": [1, -0.5e+1, 0, 10E-2, true, false, null, {}, [], [[]]], "é😀\n": {"b": "\ud83d\ude00\u00e9"}})";
-    const Pieces pieces = json_pieces();
-    for (size_t at = 0; at < document.size(); ++at) {
-        for (size_t i = 0; i < 2 * pieces.size(); ++i) {
-            const std::string text = std::string(document).replace(at, i % 2, pieces[i / 2]);
-            JsonPrefix prefix;
-            ASSERT_EQ(prefix.add(text) && prefix.is_complete(), is_json_object(text)) << text;
-        }
-    }
-}
-
 TEST(Step, SurvivesItsBytesAndNoticesWhenTheyAreCut) {
-    const auto pieces = std::make_shared<const Pieces>(json_pieces());
-    const Sampler sampler({.bias = {{3, 2}}, .format = Format::json, .logprobs = 1}, {}, 0, *pieces);
-    const std::vector<std::byte> bytes = to_bytes(
-        Step{{{4, 5}, {{7, 256, 3, 2, true, 1, 2, 3}}, {{0, 256, 512}}, {{6, 1}}}, {sampler.next()}, pieces});
+    Draw draw = Sampler({.bias = {{3, 2}}, .logprobs = 1}, {}, 0).next();
+    draw.allowed = {{0b1010, 1}};
+    const std::vector<std::byte> bytes =
+        to_bytes(Step{{{4, 5}, {{7, 256, 3, 2, true, 1, 2, 3}}, {{0, 256, 512}}, {{6, 1}}}, {draw}});
     const Step step = step_from_bytes(bytes);
     EXPECT_THAT(step.batch.tokens, testing::ElementsAre(4, 5));
     EXPECT_THAT(step.batch.runs.at(0), testing::FieldsAre(7, 256, 3, 2, true, 1, 2, 3));
     EXPECT_THAT(step.batch.ring_copies.at(0), testing::FieldsAre(6, 1));
     EXPECT_EQ(step.batch.copies.at(0).cells, 512);
-    EXPECT_EQ(*step.pieces, *pieces);
-    const std::vector<float> logits = random_logits(std::ssize(*pieces), 1);
+    EXPECT_EQ(step.draws.at(0).allowed.words, draw.allowed.words);
+    const std::vector<float> logits = random_logits(100, 1);
     const Choice choice =
-        result_from_bytes(to_bytes(StepResult{{step.draws.at(0).choose(logits, *pieces)}})).choices.at(0);
-    EXPECT_EQ(choice.token, sampler.next().choose(logits, *pieces).token);
+        result_from_bytes(to_bytes(StepResult{{step.draws.at(0).choose(logits)}})).choices.at(0);
+    EXPECT_EQ(choice.token, draw.choose(logits).token);
     EXPECT_EQ(choice.logprobs.size(), 2);
     for (size_t size = 0; size < bytes.size(); ++size)
         EXPECT_THAT(error_of([&] { step_from_bytes(std::span(bytes).first(size)); }), HasSubstr("damaged"));

@@ -3,7 +3,7 @@
 //   to the stepper                          from the stepper
 //   start   Request                         tokens  [Output] of one step
 //   cancel  request id
-//   pieces  Pieces, before JSON mode
+//   pieces  Pieces, before a constraint
 //   drafts  [Draft], for the outputs that want them
 //   usage                                   usage   PoolUsage
 #pragma once
@@ -59,9 +59,10 @@ struct Output {
     bool drafted = false;
     int64_t wanted_drafts = 0;       // if any, the request waits for a Draft
     PromptLogprobs prompt_logprobs;  // with the first output, if they were asked for
+    std::string error;               // if any, its grammar has failed, and this has no token
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Output, request, token, finish, logits, logprobs, cached, drafted,
-                                   wanted_drafts, prompt_logprobs)
+                                   wanted_drafts, prompt_logprobs, error)
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PoolUsage, running, waiting, held_cells, cached_cells, preemptions,
                                    host_bytes, host_limit_bytes, restored_tokens)

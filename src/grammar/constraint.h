@@ -15,6 +15,8 @@ struct Constraint {
     // If there are any, the text is free until it holds one, and the grammar applies from that one's start.
     std::vector<std::string> triggers;
     bool needs_trigger = false;  // the answer may not end while it is free
+
+    bool operator==(const Constraint&) const = default;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Constraint, grammar, triggers, needs_trigger)
 

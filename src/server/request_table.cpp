@@ -53,7 +53,7 @@ void RequestTable::dispatch() {
             continue;
         }
         entry.request.max_tokens = std::min(entry.request.max_tokens, room);
-        if (entry.request.sampling.format != Format::text && !std::exchange(link.has_pieces, true))
+        if (!entry.request.sampling.constraint.grammar.empty() && !std::exchange(link.has_pieces, true))
             link.replica->tell("pieces", pieces_);
         if (std::exchange(entry.started, true)) ++totals_.resumed;
         Request request = entry.request;
@@ -77,7 +77,8 @@ void RequestTable::withdraw(RequestId id, int64_t Totals::* outcome) {
 }
 
 void RequestTable::fail(RequestId id, int status, const std::string& reason) {
-    entries_.at(id).inbox->push(ApiError(status, reason, status == 503 ? "unavailable" : "worker_lost"));
+    const char* code = status == 400 ? "grammar_failed" : status == 503 ? "unavailable" : "worker_lost";
+    entries_.at(id).inbox->push(ApiError(status, reason, code));
     if (const int index = remove(id, &Totals::failed); index >= 0) links_[index].replica->cancel(id);
 }
 
@@ -120,6 +121,10 @@ std::vector<Request> RequestTable::deliver(std::vector<Output> outputs) {
     for (Output& output : outputs) {
         const auto found = entries_.find(output.request);
         if (found == entries_.end()) continue;
+        if (!output.error.empty()) {
+            fail(output.request, 400, output.error);
+            continue;
+        }
         Entry& entry = found->second;
         const std::shared_ptr<Inbox> inbox = entry.inbox;
         if (entry.request.generated++ == 0) count_first_token(entry, output);

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "grammar/matcher.h"
 
 namespace inspan {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 using Rule = Draw::Rule;
 
 constexpr size_t repeat_window = 64;
+// Far beyond any bias, yet finite, as devices demand of a logit.
+constexpr float barring_offset = -1e30F;
 constexpr TokenLogit no_candidate{-1, -INFINITY};
 
 // Ties go to the lower token, so that the choice is the same under every split.
@@ -23,10 +26,6 @@ bool ranks_higher(const TokenLogit& a, const TokenLogit& b) {
 // How many of the highest logits can be chosen; 0 for all.
 int64_t kept_count(const Rule& rule) {
     return rule.temperature == 0 ? 1 : rule.top_k;
-}
-
-bool is_allowed(const Rule& rule, Token token, const Pieces& pieces) {
-    return !rule.json || (token < std::ssize(pieces) && rule.json->allows(pieces[token]));
 }
 
 // Keeps the token whose logit is highest once its noise is added.
@@ -77,8 +76,7 @@ std::vector<TokenLogit> highest(std::span<const float> logits, Token first_token
     return best;
 }
 
-std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> logits, Token first_token,
-                                      const Pieces& pieces) {
+std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> logits, Token first_token) {
     for (const float logit : logits) {
         if (!std::isfinite(logit)) check_logit(logit);
     }
@@ -92,7 +90,7 @@ std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> l
         float& logit = adjusted[token - first_token];
         logit = (logit > 0 ? logit / penalty : logit * penalty) + offset;
     }
-    const auto allowed = [&](Token token) { return is_allowed(draw.rule, token, pieces); };
+    const auto allowed = [&](Token token) { return !draw.is_masked() || draw.allowed.has(token); };
     if (!draw.is_unfiltered()) return highest(logits, first_token, kept_count(draw.rule), allowed);
     Race race(draw.rule);
     for (size_t i = 0; i < logits.size(); ++i)
@@ -140,16 +138,15 @@ int64_t Draw::shortlist_size() const {
     return is_unfiltered() ? 1 : kept_count(rule);
 }
 
-std::vector<TokenLogit> Draw::shortlist(std::span<const float> logits, Token first_token,
-                                        const Pieces& pieces) const {
-    std::vector<TokenLogit> best = candidates_of(*this, logits, first_token, pieces);
+std::vector<TokenLogit> Draw::shortlist(std::span<const float> logits, Token first_token) const {
+    std::vector<TokenLogit> best = candidates_of(*this, logits, first_token);
     best.resize(std::min(shortlist_size(), std::ssize(logits)), no_candidate);
     return best;
 }
 
 Token Draw::choose(std::vector<TokenLogit> candidates) const {
     std::erase_if(candidates, [](const TokenLogit& candidate) { return candidate.token < 0; });
-    if (candidates.empty()) throw failure("no token of this model's vocabulary can continue the JSON");
+    if (candidates.empty()) throw failure("internal error: a draw has no candidate");
     if (const int64_t kept = kept_count(rule); kept > 0 && kept < std::ssize(candidates)) {
         std::ranges::nth_element(candidates, candidates.begin() + kept - 1, ranks_higher);
         candidates.resize(kept);
@@ -177,19 +174,38 @@ Token Draw::choose(std::vector<TokenLogit> candidates) const {
     }
 }
 
-Choice Draw::choose(std::span<const float> logits, const Pieces& pieces) const {
-    Choice choice{choose(candidates_of(*this, logits, 0, pieces))};
+Choice Draw::choose(std::span<const float> logits) const {
+    Choice choice{choose(candidates_of(*this, logits, 0))};
     if (rule.logprobs >= 0) choice.logprobs = logprobs_of(logits, choice.token, rule.logprobs);
     if (rule.return_logits) choice.logits.assign(logits.begin(), logits.end());
     return choice;
 }
 
-Sampler::Sampler(Sampling sampling, std::span<const Token> history, int64_t generated, const Pieces& pieces)
-    : sampling_(std::move(sampling)), pieces_(pieces), position_(std::ssize(history) - generated) {
-    if (sampling_.format != Format::text) json_.emplace(sampling_.format == Format::json_after_reasoning);
+Sampler::Sampler(Sampling sampling, std::span<const Token> history, int64_t generated, Grammars* grammars,
+                 std::span<const Token> stop_tokens)
+    : sampling_(std::move(sampling)), position_(std::ssize(history) - generated) {
+    if (!sampling_.constraint.grammar.empty()) {
+        if (grammars == nullptr) throw failure("internal error: a grammar came before the tokens' pieces");
+        matcher_ = std::make_unique<Matcher>(*grammars, std::exchange(sampling_.constraint, {}),
+                                             std::vector(stop_tokens.begin(), stop_tokens.end()));
+    }
     const auto recent = history.first(position_).last(std::min<size_t>(position_, repeat_window));
     recent_.assign(recent.begin(), recent.end());
     for (const Token token : history.last(generated)) accept(token);
+}
+
+Sampler::Sampler(const Sampler& other)
+    : sampling_(other.sampling_),
+      position_(other.position_),
+      recent_(other.recent_),
+      uses_(other.uses_),
+      matcher_(other.matcher_ ? std::make_unique<Matcher>(*other.matcher_) : nullptr) {}
+
+Sampler::Sampler(Sampler&&) noexcept = default;
+Sampler::~Sampler() = default;
+
+bool Sampler::is_complete() const {
+    return matcher_ && matcher_->has_ended();
 }
 
 void Sampler::accept(Token token) {
@@ -197,19 +213,29 @@ void Sampler::accept(Token token) {
     recent_.push_back(token);
     if (recent_.size() > repeat_window) recent_.pop_front();
     if (sampling_.frequency_penalty != 0 || sampling_.presence_penalty != 0) ++uses_[token];
-    if (json_) json_->add(pieces_.at(token));
+    if (matcher_) matcher_->accept(token);
 }
 
-size_t Sampler::possible(std::span<const Token> tokens) const {
-    if (!json_) return tokens.size();
-    JsonPrefix json = *json_;
-    const auto ends = [&](Token token) { return !json.add(pieces_.at(token)) || json.is_complete(); };
-    return std::ranges::find_if(tokens, ends) - tokens.begin();
+std::vector<Draw> Sampler::draws_after(std::span<const Token> tokens) const {
+    std::vector<Draw> draws;
+    if (tokens.empty()) return draws;
+    Sampler ahead(*this);
+    try {
+        for (const Token token : tokens) {
+            ahead.accept(token);
+            if (ahead.is_complete()) break;
+            draws.push_back(ahead.next());
+        }
+    } catch (const Error&) {
+        // A grammar's refusal is no fault of the answer, which may never take this way.
+        return draws;
+    }
+    return draws;
 }
 
-Draw Sampler::next() const {
+Draw Sampler::next() {
     Draw draw{{sampling_.temperature, sampling_.top_k, sampling_.top_p, sampling_.min_p,
-               mix_bits(mix_bits(sampling_.seed) + position_), sampling_.logprobs, false, json_}};
+               mix_bits(mix_bits(sampling_.seed) + position_), sampling_.logprobs}};
     if (sampling_.repeat_penalty != 1) {
         std::vector<Token> repeated(recent_.begin(), recent_.end());
         std::ranges::sort(repeated);
@@ -221,6 +247,11 @@ Draw Sampler::next() const {
             {token, 1, -sampling_.presence_penalty - static_cast<float>(uses) * sampling_.frequency_penalty});
     }
     for (const auto& [token, bias] : sampling_.bias) draw.adjustments.push_back({token, 1, bias});
+    if (matcher_ && matcher_->is_free()) {
+        for (const Token token : matcher_->barred()) draw.adjustments.push_back({token, 1, barring_offset});
+    } else if (matcher_) {
+        draw.allowed = matcher_->allowed();
+    }
     return draw;
 }
 

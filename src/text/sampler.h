@@ -8,7 +8,7 @@
 
 #include <deque>
 #include <map>
-#include <optional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -16,7 +16,7 @@
 #include "base/json.h"
 #include "base/range.h"
 #include "grammar/constraint.h"
-#include "text/json_prefix.h"
+#include "grammar/token_mask.h"
 
 namespace inspan {
 
@@ -26,10 +26,8 @@ struct TokenLogit {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenLogit, token, logit)
 
-// The bytes of each token. Those that end an answer have none.
-using Pieces = std::vector<std::string>;
-
-enum class Format { text, json, json_after_reasoning };
+class Grammars;
+class Matcher;
 
 struct Sampling {
     float temperature = 0.7F;  // 0 always takes the likeliest token
@@ -41,12 +39,11 @@ struct Sampling {
     float presence_penalty = 0;
     uint64_t seed = 0;
     std::vector<TokenLogit> bias;
-    Format format = Format::text;
     int logprobs = -1;  // how many of the likeliest tokens to report beside the chosen one; -1 for no report
     Constraint constraint;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sampling, temperature, top_k, top_p, min_p, repeat_penalty,
-                                   frequency_penalty, presence_penalty, seed, bias, format, logprobs, constraint)
+                                   frequency_penalty, presence_penalty, seed, bias, logprobs, constraint)
 
 struct Choice {
     Token token = 0;
@@ -55,7 +52,7 @@ struct Choice {
     std::vector<float> logits;
 };
 
-// All that the choice of one token needs, apart from the logits and, in JSON mode, the pieces.
+// All that the choice of one token needs, apart from the logits.
 struct Draw {
     struct Rule {
         float temperature = 0;
@@ -65,7 +62,6 @@ struct Draw {
         uint64_t noise = 0;
         int logprobs = -1;
         bool return_logits = false;
-        std::optional<JsonPrefix> json;
     };
     struct Adjustment {
         Token token;
@@ -75,7 +71,9 @@ struct Draw {
 
     Rule rule;
     std::vector<Adjustment> adjustments;  // a token's penalty comes before its offsets
+    TokenMask allowed;                    // by a grammar; it has no words if all tokens are
 
+    bool is_masked() const { return !allowed.words.empty(); }
     // Whether any token can be drawn, so that the best with its noise is the only candidate.
     bool is_unfiltered() const;
     // One for each token of that part of the vocabulary that has any.
@@ -85,37 +83,42 @@ struct Draw {
     int64_t shortlist_size() const;
     // That many, or one for each logit if they are fewer. logits[0] belongs to `first_token`.
     // Throws if a logit is not finite.
-    std::vector<TokenLogit> shortlist(std::span<const float> logits, Token first_token,
-                                      const Pieces& pieces) const;
+    std::vector<TokenLogit> shortlist(std::span<const float> logits, Token first_token) const;
     // From the shortlists of all parts.
     Token choose(std::vector<TokenLogit> candidates) const;
     // From a whole row. It gives the same token.
-    Choice choose(std::span<const float> logits, const Pieces& pieces) const;
+    Choice choose(std::span<const float> logits) const;
 };
 
 // Throws if it is not finite.
 void check_logit(float logit);
 
-// Follows one answer, and describes the draw of its next token.
+// Follows one answer, and describes the draw of its next token. It throws bad_input when the answer's grammar
+// is malformed, too ambiguous, or at a dead end.
 class Sampler {
 public:
-    // The last `generated` tokens of `history` are the answer so far. `pieces` must outlive this.
-    Sampler(Sampling sampling, std::span<const Token> history, int64_t generated, const Pieces& pieces);
+    // The last `generated` tokens of `history` are the answer so far. A constraint needs the other two, and
+    // `grammars` must outlive this.
+    Sampler(Sampling sampling, std::span<const Token> history, int64_t generated,
+            Grammars* grammars = nullptr, std::span<const Token> stop_tokens = {});
+    Sampler(Sampler&&) noexcept;
+    ~Sampler();
 
-    Draw next() const;
+    Draw next();
     void accept(Token token);
-    // How many of these could come next, with a draw after them.
-    size_t possible(std::span<const Token> tokens) const;
-    // Whether JSON mode has its whole object.
-    bool is_complete() const { return json_ && json_->is_complete(); }
+    // The draw after each of these, for as long as they could come next with a draw after them.
+    std::vector<Draw> draws_after(std::span<const Token> tokens) const;
+    // Whether the grammar has come to its end, so that the answer needs no stop token.
+    bool is_complete() const;
 
 private:
+    Sampler(const Sampler& other);
+
     Sampling sampling_;
-    const Pieces& pieces_;
     int64_t position_;
     std::deque<Token> recent_;
     std::map<Token, int> uses_;
-    std::optional<JsonPrefix> json_;
+    std::unique_ptr<Matcher> matcher_;
 };
 
 }  // namespace inspan

@@ -56,7 +56,7 @@ protected:
         EXPECT_TRUE(is_poisoned(std::as_bytes(std::span(found.whole_rows)))) << "a whole row came back";
         for (size_t row = 0; row < draws.size(); ++row) {
             SCOPED_TRACE(fmt::format("draw {} from {} logits", row, logits.size()));
-            std::vector<TokenLogit> expected = draws[row].shortlist(logits, first_token, {});
+            std::vector<TokenLogit> expected = draws[row].shortlist(logits, first_token);
             std::ranges::sort(expected, {},
                               [](TokenLogit each) { return std::pair(-each.logit, each.token); });
             const std::vector<TokenLogit>& actual = found.shortlists[row];
@@ -146,7 +146,7 @@ TEST_F(Candidates, GiveWayToTheWholeRowUnchangedWhereTheHostMustChoose) {
                             top(most_candidates + 1),
                             {{.temperature = 1, .top_p = 0.9F}},
                             {{.logprobs = 0}},
-                            {{.json = JsonPrefix(false)}},
+                            {.allowed = {{1}}},
                             top(3)};
     for (Draw& draw : draws) draw.adjustments = {{first_token, 2, 1}};
     for (int i = 1; i < most_adjustments; ++i) draws.back().adjustments.push_back({first_token + i, 2});

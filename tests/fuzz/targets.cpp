@@ -15,6 +15,9 @@
 #include "formats/checkpoint_tensors.h"
 #include "formats/gguf_spec.h"
 #include "formats/gguf_writer.h"
+#include "grammar/automaton.h"
+#include "grammar/gbnf_check.h"
+#include "grammar/json_schema.h"
 #include "planner/measurement_table.h"
 #include "planner/page.h"
 #include "server/answer_builder.h"
@@ -456,24 +459,36 @@ void read_request(std::string_view input) {
     read_answer(completion.requests[0], std::move(completion.parsers[0]), input);
 }
 
-// nlohmann's parser is the judge, though it also bounds numbers, and takes any depth and any spaces.
-void read_json_prefix(std::string_view input) {
-    JsonPrefix prefix;
-    const bool is_whole = prefix.add(input) && prefix.is_complete();
+// Follows a grammar by bytes that the input chooses. Gives the text if that comes to an end.
+std::optional<std::string> follow_grammar(const std::string& grammar, std::string_view input) {
+    check_gbnf(grammar, "grammar");
+    std::optional<Automaton> automaton;
     try {
-        const Json json = Json::parse(input);
-        const bool is_plain =
-            input.size() <= 64 && !input.starts_with("\uFEFF") && input.find('\0') == input.npos;
-        require(is_whole == json.is_object() || (!is_whole && !is_plain), "JSON mode takes every object");
-        JsonPrefix again;
-        require(!json.is_object() || input.size() > 128 || (again.add(json.dump()) && again.is_complete()),
-                "JSON mode takes every object as it is printed");
-    } catch (const Json::parse_error&) {
-        require(!is_whole, "JSON mode takes nothing but JSON");
-    } catch (const Json::out_of_range&) {
-        return;
+        automaton.emplace(grammar);
+    } catch (const Error&) {
+        require(false, "libllama reads every grammar that passes the check");
     }
-    if (!is_whole) throw bad_input("it is not one JSON object");
+    Automaton::Cursor cursor{automaton->state_of(*automaton->start())};
+    std::string text;
+    for (size_t i = 0; i < 100 && !(cursor.state->accepts && cursor.partial.is_whole()); ++i) {
+        const auto first = static_cast<unsigned char>(input[i % input.size()] + i);
+        for (int offset = 0; offset < 256; ++offset) {
+            Automaton::Cursor next = cursor;
+            if (!automaton->step(next, first + offset)) continue;
+            text += static_cast<char>(first + offset);
+            cursor = next;
+            break;
+        }
+    }
+    return cursor.state->accepts && cursor.partial.is_whole() ? std::optional(text) : std::nullopt;
+}
+
+void read_schema(std::string_view input) {
+    const OrderedJson schema = parse_ordered_json(input, "schema");
+    Gbnf grammar;
+    const std::string root = SchemaCompiler(grammar, schema, "schema", input.size() % 4 == 0).value(schema);
+    const std::optional<std::string> text = follow_grammar(grammar.finish(root), input);
+    require(!text || Json::accept(*text), "a schema's grammar takes nothing but JSON");
 }
 
 constexpr std::array all{
@@ -490,7 +505,9 @@ constexpr std::array all{
     Target{"doctor", read_paste, paste_seeds},
     Target{"template", read_template, template_seeds},
     Target{"request", read_request, [] { return seeds_in("request.txt"); }},
-    Target{"json_prefix", read_json_prefix, [] { return seeds_in("json_prefix.txt"); }},
+    Target{"schema", read_schema, [] { return seeds_in("schema.txt"); }},
+    Target{"grammar", [](std::string_view input) { follow_grammar(std::string(input), input); },
+           [] { return seeds_in("grammar.txt"); }},
 };
 
 }  // namespace

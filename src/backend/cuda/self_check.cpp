@@ -156,7 +156,7 @@ bool finds_candidates(Executor& executor, const Assignment& assignment, const Ba
                       std::span<const float> logits) {
     const std::array draws{Draw{{.temperature = 1, .top_k = 5}, {{3, 1, 10}}}};
     run_tiny_step(executor, assignment, batch, draws);
-    return std::ranges::is_permutation(executor.shortlist(0), draws[0].shortlist(logits, 0, {}), {},
+    return std::ranges::is_permutation(executor.shortlist(0), draws[0].shortlist(logits, 0), {},
                                        &TokenLogit::token, &TokenLogit::token);
 }
 

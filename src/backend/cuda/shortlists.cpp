@@ -10,10 +10,10 @@ Shortlists::Shortlists(const Gpu& gpu, Range vocabulary, const Memory& candidate
       host_candidates_(Memory::Kind::pinned, candidates.size(), "sampling"),
       host_adjustments_(Memory::Kind::pinned, adjustments.size(), "sampling") {}
 
-// JSON mode asks of each token whether it may follow, which only the host knows.
+// A grammar's mask is applied on the host.
 Shortlist Shortlists::describe(const Draw& draw) {
     const int64_t size = std::min(draw.shortlist_size(), vocabulary_.size());
-    if (size == 0 || size > most_candidates || draw.rule.json) return {};
+    if (size == 0 || size > most_candidates || draw.is_masked()) return {};
     const std::vector<Draw::Adjustment> adjustments = draw.joined_adjustments(vocabulary_);
     if ((used_adjustments_ + std::ssize(adjustments)) * Bytes{sizeof(Adjustment)} > adjustments_.size())
         return {};

@@ -79,7 +79,7 @@ void Drafter::ask(std::vector<Request> requests, std::vector<Draft>& drafts) {
         if (std::ssize(request.prompt) + request.max_tokens > deployment_->plan().capacity.context ||
             std::ranges::max(request.prompt) >= model_.spec().vocabulary)
             continue;
-        request.sampling.format = Format::text;
+        request.sampling.constraint = {};
         request.sampling.logprobs = -1;
         request.return_logits = false;
         request.drafting = {};

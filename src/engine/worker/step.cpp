@@ -14,6 +14,7 @@ concept Plain = std::is_trivially_copyable_v<Value>;
 void members(auto& archive, auto& draw, const Draw* /*type*/) {
     archive(draw.rule);
     archive(draw.adjustments);
+    archive(draw.allowed.words);
 }
 
 void members(auto& archive, auto& choice, const Choice* /*type*/) {
@@ -87,25 +88,20 @@ struct Reader {
 }  // namespace
 
 std::vector<std::byte> to_bytes(const Step& step) {
-    static const Pieces none;
     Writer write;
     write(step.batch);
     write(step.transfers);
     write(step.draws);
-    write(step.pieces ? *step.pieces : none);
     return std::move(write.bytes);
 }
 
 Step step_from_bytes(std::span<const std::byte> bytes) {
     Reader read{bytes};
     Step step;
-    Pieces pieces;
     read(step.batch);
     read(step.transfers);
     read(step.draws);
-    read(pieces);
     Reader::check(read.bytes.empty());
-    if (!pieces.empty()) step.pieces = std::make_shared<const Pieces>(std::move(pieces));
     return step;
 }
 

@@ -1,8 +1,6 @@
 // What the ranks do in one step and what comes of it, and the bytes in which both go between hosts.
 #pragma once
 
-#include <memory>
-
 #include "sched/transfer.h"
 #include "text/sampler.h"
 
@@ -10,9 +8,7 @@ namespace inspan {
 
 struct Step {
     Batch batch;
-    std::vector<Draw> draws;  // one for each run that wants logits
-    // Comes once, before the first draw in JSON mode, so that no other host needs a tokenizer.
-    std::shared_ptr<const Pieces> pieces;
+    std::vector<Draw> draws;          // one for each run that wants logits
     std::vector<Transfer> transfers;  // before the batch
 };
 

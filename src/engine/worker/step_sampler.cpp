@@ -46,7 +46,7 @@ Message StepSampler::offer(const Step& step, std::span<const Row> rows) const {
         } else if (step.draws[i].shortlist_size() == 0) {
             add(std::as_bytes(row));
         } else {
-            const std::vector<TokenLogit> best = step.draws[i].shortlist(row, part.begin, *pieces_);
+            const std::vector<TokenLogit> best = step.draws[i].shortlist(row, part.begin);
             add(std::as_bytes(std::span(best)));
         }
     }
@@ -54,12 +54,11 @@ Message StepSampler::offer(const Step& step, std::span<const Row> rows) const {
 }
 
 Choice StepSampler::choose(const Draw& draw, std::vector<std::span<const std::byte>>& offers) const {
-    if (draw.shortlist_size() == 0) return draw.choose(take_offers<float>(draw, parts_, offers), *pieces_);
+    if (draw.shortlist_size() == 0) return draw.choose(take_offers<float>(draw, parts_, offers));
     return {draw.choose(take_offers<TokenLogit>(draw, parts_, offers))};
 }
 
 StepSampler::Outcome StepSampler::sample(const Step& step, std::span<const Row> rows) {
-    if (step.pieces) pieces_ = step.pieces;
     const bool leads = endpoint_.rank() == first_rank_;
     if (step.draws.empty()) return {leads ? std::optional(StepResult()) : std::nullopt};
     std::vector<Message> messages;

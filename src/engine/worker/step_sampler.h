@@ -33,7 +33,6 @@ private:
     Endpoint& endpoint_;
     int first_rank_;
     std::vector<Range> parts_;  // of the vocabulary
-    std::shared_ptr<const Pieces> pieces_ = std::make_shared<Pieces>();
 };
 
 }  // namespace inspan

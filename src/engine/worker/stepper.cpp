@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "engine/host_limits.h"
 #include "engine/requests.h"
+#include "grammar/matcher.h"
 #include "text/lookup.h"
 
 namespace inspan {
@@ -45,10 +46,45 @@ struct Stepper::State {
         bool is_empty = false;  // the one token that is drawn is not wanted
         int prompt_logprobs = -1;
         PromptLogprobs scored;
+        std::vector<Draw> draws;  // of the next token, and then of the one after each draft token
     };
 
+    // A grammar that fails ends its own request, and no other.
+    void guard(RequestId id, const std::function<void()>& work) {
+        try {
+            work();
+        } catch (const Error& error) {
+            if (error.code() != ExitCode::bad_input) throw;
+            cancel(id);
+            failures.push_back({.request = id, .token = no_token, .error = error.what()});
+        }
+    }
+
+    void start(Request request) {
+        Answer answer{{std::move(request.sampling), request.prompt, request.generated,
+                       grammars ? &*grammars : nullptr, request.stop_tokens},
+                      request.return_logits,
+                      request.drafting,
+                      request.max_tokens == 0,
+                      request.prompt_logprobs};
+        answer.draws = {answer.sampler.next()};
+        answers.emplace(request.id, std::move(answer));
+        // An earlier worker's first output had them.
+        const bool scores_prompt = request.prompt_logprobs >= 0 && request.generated == 0;
+        scheduler.add({request.id, std::move(request.prompt), std::max<int64_t>(request.max_tokens, 1),
+                       request.stop_tokens, request.boundaries, scores_prompt});
+    }
+
+    void cancel(RequestId id) {
+        scheduler.cancel(id);
+        answers.erase(id);
+    }
+
     void take_drafts(RequestId id, std::vector<Token> tokens) {
-        tokens.resize(answers.at(id).sampler.possible(tokens));
+        Answer& answer = answers.at(id);
+        answer.draws.resize(1);
+        std::ranges::move(answer.sampler.draws_after(tokens), std::back_inserter(answer.draws));
+        tokens.resize(answer.draws.size() - 1);
         scheduler.set_drafts(id, std::move(tokens));
     }
 
@@ -65,34 +101,25 @@ struct Stepper::State {
 
     std::vector<Draw> draws_for(const Batch& batch) const {
         std::vector<Draw> draws;
-        std::optional<Sampler> ahead;  // of a request, as if its draft tokens so far were right
-        int64_t end = 0;
-        for (size_t i = 0; i < batch.runs.size(); ++i) {
-            const Run& run = batch.runs[i];
-            end += run.tokens;
+        for (const Run& run : batch.runs) {
             if (!run.wants_logits) continue;
             const Answer& answer = answers.at(run.request);
-            if (const auto known = scheduler.history(run.request);
-                run.position + run.tokens < std::ssize(known)) {
-                draws.push_back(scoring_draw(known[run.position + run.tokens], answer.prompt_logprobs));
-                continue;
-            }
-            if (i > 0 && batch.runs[i - 1].request == run.request && batch.runs[i - 1].wants_logits) {
-                if (!ahead) ahead.emplace(answer.sampler);
-                ahead->accept(batch.tokens[end - 1]);
+            const std::span<const Token> known = scheduler.history(run.request);
+            const int64_t end = run.position + run.tokens;
+            if (end < std::ssize(known)) {
+                draws.push_back(scoring_draw(known[end], answer.prompt_logprobs));
             } else {
-                ahead.reset();
+                draws.emplace_back(answer.draws.at(end - known.size())).rule.return_logits =
+                    answer.return_logits;
             }
-            draws.emplace_back((ahead ? *ahead : answer.sampler).next()).rule.return_logits =
-                answer.return_logits;
         }
         return draws;
     }
 
     Scheduler scheduler;
+    std::optional<Grammars> grammars;
     std::map<RequestId, Answer> answers;
-    Pieces pieces;
-    bool ranks_lack_pieces = false;
+    std::vector<Output> failures;  // still to be sent
 };
 
 Stepper::Stepper(const Plan& plan, const ModelSpec& spec, Bytes cache_bytes, Submit submit, Send send)
@@ -108,21 +135,10 @@ bool Stepper::has_steps_in_flight() const {
 
 void Stepper::obey(std::string_view type, const Json& body) {
     if (type == "start") {
-        auto request = body.get<Request>();
-        state_->answers.emplace(request.id, State::Answer{{std::move(request.sampling), request.prompt,
-                                                           request.generated, state_->pieces},
-                                                          request.return_logits,
-                                                          request.drafting,
-                                                          request.max_tokens == 0,
-                                                          request.prompt_logprobs});
-        // An earlier worker's first output had them.
-        const bool scores_prompt = request.prompt_logprobs >= 0 && request.generated == 0;
-        state_->scheduler.add({request.id, std::move(request.prompt),
-                               std::max<int64_t>(request.max_tokens, 1), request.stop_tokens,
-                               request.boundaries, scores_prompt});
+        state_->guard(body.at("id"), [&] { state_->start(body.get<Request>()); });
+        if (!state_->failures.empty()) send_("tokens", std::exchange(state_->failures, {}));
     } else if (type == "cancel") {
-        state_->scheduler.cancel(body.get<RequestId>());
-        state_->answers.erase(body.get<RequestId>());
+        state_->cancel(body.get<RequestId>());
     } else if (type == "drafts") {
         for (Draft& draft : body.get<std::vector<Draft>>()) {
             if (state_->answers.contains(draft.request))
@@ -131,8 +147,7 @@ void Stepper::obey(std::string_view type, const Json& body) {
     } else if (type == "usage") {
         send_("usage", state_->scheduler.usage());
     } else if (type == "pieces") {
-        state_->pieces = body.get<Pieces>();
-        state_->ranks_lack_pieces = true;
+        state_->grammars.emplace(body.get<Pieces>());
     } else {
         throw failure("the worker got a message of the unknown type '{}'", type);
     }
@@ -142,8 +157,6 @@ void Stepper::issue_steps() {
     while (std::optional<Batch> batch = state_->scheduler.next()) {
         Step step{std::move(*batch)};
         step.transfers = state_->scheduler.take_transfers();
-        if (std::exchange(state_->ranks_lack_pieces, false))
-            step.pieces = std::make_shared<const Pieces>(state_->pieces);
         step.draws = state_->draws_for(step.batch);
         submit_(std::move(step));
     }
@@ -154,6 +167,8 @@ void Stepper::complete(const StepResult& result) {
     std::ranges::transform(result.choices, tokens.begin(), &Choice::token);
     std::vector<Output> outputs;
     for (auto [request, token, finish, cached, draw, drafted, scored] : state_->scheduler.complete(tokens)) {
+        // Its grammar may have ended it at an earlier token of this step.
+        if (!state_->answers.contains(request)) continue;
         State::Answer& answer = state_->answers.at(request);
         if (scored) {
             answer.scored.tokens.push_back(result.choices[draw].logprobs);
@@ -169,20 +184,20 @@ void Stepper::complete(const StepResult& result) {
             state_->answers.erase(request);
             continue;
         }
-        Sampler& sampler = answer.sampler;
-        sampler.accept(token);
-        if (sampler.is_complete()) {
-            finish = Finish::stop;
-            state_->scheduler.cancel(request);
-        }
-        if (finish != Finish::not_yet) state_->answers.erase(request);
+        state_->guard(request, [&] {
+            answer.sampler.accept(token);
+            if (answer.sampler.is_complete()) finish = Finish::stop;
+            if (finish != Finish::not_yet) return state_->cancel(request);
+            if (!drafted) answer.draws = {answer.sampler.next()};
+        });
         const Choice& choice = result.choices[draw];
         outputs.push_back({request, token, finish, as_binary(choice.logits), choice.logprobs, cached, drafted,
                            0, std::move(prompt_logprobs)});
     }
     for (Output& output : outputs) {
-        if (!output.drafted && output.finish == Finish::not_yet) state_->seek_drafts(output);
+        if (!output.drafted && state_->answers.contains(output.request)) state_->seek_drafts(output);
     }
+    std::ranges::move(std::exchange(state_->failures, {}), std::back_inserter(outputs));
     // The ranks are waiting for the next step, and the front process is not in their way.
     issue_steps();
     if (!outputs.empty()) send_("tokens", outputs);
