@@ -1,4 +1,4 @@
-// Sampling against libllama's filters, JSON mode against a real parser, and steps as bytes.
+// Sampling against libllama's filters, and steps as bytes.
 #include <llama-cpp.h>
 
 #include "engine/worker/step.h"

@@ -10,6 +10,8 @@ namespace {
 
 // libllama makes a rule for each repetition, so larger counts are written in this base.
 constexpr int64_t repetition_base = 128;
+constexpr size_t small_automaton = 256;
+constexpr size_t bytes_per_state = 64;
 constexpr int max_factoring_depth = 256;
 constexpr size_t max_building_steps = 4'000'000;
 
@@ -140,6 +142,10 @@ std::string Gbnf::repeat(const std::string& item, int64_t least, int64_t most) {
 }
 
 std::string Gbnf::texts_of(const Dfa& automaton, const Speller& spell) {
+    // Other rules cannot be left out, so half the room is theirs.
+    if (automaton.size() > small_automaton &&
+        text_.size() + automaton.size() * bytes_per_state > max_grammar_bytes / 2)
+        throw Inexpressible("the grammar would be too large");
     std::vector<std::string> names(automaton.size());
     for (std::string& name : names) name = declare("s");
     std::map<Characters, std::string> spelt;

@@ -42,14 +42,15 @@ public:
         return expression;
     }
 
-    std::string bare_string_through(const OrderedJson& part, std::string_view end) {
+    std::string bare_string_through(const OrderedJson& part, StringEnd end) {
         std::vector<Gbnf::Sequence> options;
         std::vector<std::string> texts;
         for (const SchemaCase& schema : cases_of(part)) {
             if (const std::optional<Schema::List> values = scalars_.values(schema, json_types::string)) {
                 for (const OrderedJson* value : *values) {
-                    std::string text = value->get<std::string>().append(end);
-                    if (text.find(end) + end.size() == text.size()) texts.push_back(std::move(text));
+                    std::string text = value->get<std::string>().append(end.padding).append(end.mark);
+                    if (text.find(end.mark) + end.mark.size() == text.size())
+                        texts.push_back(std::move(text));
                 }
             } else if ((types_to_write(schema) & json_types::string) != 0) {
                 offer(options, scalars_.string(schema, end));
@@ -359,8 +360,9 @@ std::string SchemaCompiler::value(const OrderedJson& part) {
     return state_->value(part, json_types::all);
 }
 
-std::string SchemaCompiler::bare_string_through(const OrderedJson& part, std::string_view end) {
-    return state_->bare_string_through(part, end);
+std::string SchemaCompiler::bare_string_through(const OrderedJson& part, std::string_view end,
+                                                std::string_view padding) {
+    return state_->bare_string_through(part, {end, padding});
 }
 
 std::string SchemaCompiler::other_than_string(const OrderedJson& part) {

@@ -24,8 +24,10 @@ public:
     // `part` is the schema or lies inside it. Each gives an expression with no space around it.
     std::string value(const OrderedJson& part);
     // For syntaxes that write strings with no quotes or escapes: such a string followed by `end`. It is empty
-    // if `part` allows no string.
-    std::string bare_string_through(const OrderedJson& part, std::string_view end);
+    // if `part` allows no string. `padding` comes between a restricted string and `end`; a free one gives
+    // Gbnf::text_through(end).
+    std::string bare_string_through(const OrderedJson& part, std::string_view end,
+                                    std::string_view padding = "");
     // As value(), without strings. It is empty if `part` allows nothing else.
     std::string other_than_string(const OrderedJson& part);
 

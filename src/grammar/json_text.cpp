@@ -65,16 +65,16 @@ std::string JsonText::string(int64_t least, int64_t most) {
 std::string JsonText::string(Languages& languages, Language content) {
     const std::string quote = gbnf_literal(style_.quote);
     const std::string rest = escapes() ? grammar_.texts_of(languages.automaton(content), json_spellings)
-                                       : bare_string_through(languages, content, style_.quote);
+                                       : bare_string_through(languages, content, {style_.quote});
     return rest.empty()
                ? ""
                : grammar_.rule("string", fmt::format("{} {} {}", quote, rest, escapes() ? quote : ""));
 }
 
-std::string JsonText::bare_string_through(Languages& languages, Language content, std::string_view end) {
-    if (content == Language::any_text) return grammar_.text_through(end);
-    return grammar_.texts_of(languages.automaton(
-        languages.all_of({languages.then(content, languages.text(end)), languages.through(end)})));
+std::string JsonText::bare_string_through(Languages& languages, Language content, StringEnd end) {
+    if (content == Language::any_text) return grammar_.text_through(end.mark);
+    const Language ended = languages.then(content, languages.text(std::string(end.padding).append(end.mark)));
+    return grammar_.texts_of(languages.automaton(languages.all_of({ended, languages.through(end.mark)})));
 }
 
 std::string JsonText::quoted(const std::string& text) const {

@@ -13,6 +13,12 @@ struct JsonStyle {
     bool bare_keys = false;
 };
 
+// What follows a string that has no quotes. A free string may do without the padding.
+struct StringEnd {
+    std::string_view mark;
+    std::string_view padding;
+};
+
 // Each function gives an expression, which is empty if nothing fits.
 class JsonText {
 public:
@@ -28,7 +34,7 @@ public:
     // Those with a language throw Inexpressible.
     std::string string(int64_t least = 0, int64_t most = unbounded);
     std::string string(Languages& languages, Language content);
-    std::string bare_string_through(Languages& languages, Language content, std::string_view end);
+    std::string bare_string_through(Languages& languages, Language content, StringEnd end);
     std::string key(std::string_view name);
     std::string key(Languages& languages, Language name);
 

@@ -8,6 +8,9 @@
 namespace inspan {
 namespace {
 
+// Without `strict`, a long maxLength is not worth a large automaton.
+constexpr int64_t max_lenient_states = 2000;
+
 std::string bound_key(const std::optional<NumberBound>& bound) {
     return bound ? fmt::format("{:a}{}", bound->value, bound->is_exclusive ? '!' : '=') : "-";
 }
@@ -49,7 +52,11 @@ std::string ScalarRules::number(const SchemaCase& schema, bool only_integers) {
             }
             grammar_.count_steps(numbers.size());
         }
-        return grammar_.texts_of(numbers);
+        try {
+            return grammar_.texts_of(numbers);
+        } catch (const Inexpressible& reason) {
+            throw reader_.error(*schema.parts[0]->source, reason.what());
+        }
     });
 }
 
@@ -84,7 +91,7 @@ Language ScalarRules::matching(Languages& languages, std::span<const Pattern> pa
 }
 
 std::string ScalarRules::spell(std::span<const Pattern> patterns, Counts length,
-                               std::optional<std::string_view> end) {
+                               std::optional<StringEnd> end) {
     if (patterns.empty() && !end) return text_.string(length.least, length.most);
     Languages languages(grammar_.effort_left());
     const Language content = matching(languages, patterns, length);
@@ -92,12 +99,17 @@ std::string ScalarRules::spell(std::span<const Pattern> patterns, Counts length,
     return content == Language::any_text ? text_.string() : text_.string(languages, content);
 }
 
-std::string ScalarRules::string(const SchemaCase& schema, std::optional<std::string_view> end) {
+std::string ScalarRules::string(const SchemaCase& schema, std::optional<StringEnd> end) {
     std::vector<Pattern> all = patterns(schema);
     Counts length = schema.counts(&Schema::length);
-    std::string key = fmt::format("string {}{} {} {} {:?}", text_.style_key(), reader_.is_strict(),
-                                  length.least, length.most, end ? fmt::format("through {}", *end) : "");
+    std::string key =
+        fmt::format("string {}{} {} {} {:?}", text_.style_key(), reader_.is_strict(), length.least,
+                    length.most, end ? fmt::format("{:?} {}", end->padding, end->mark) : "");
     for (const Pattern& pattern : all) key += fmt::format(" {:?}", pattern.text);
+    // An automaton that counts has states for each length, and for each start of a closing mark.
+    const int64_t marks = end ? std::ssize(end->mark) : text_.escapes() ? 0 : 5;
+    if (!reader_.is_strict() && (!all.empty() || marks > 0) && length.most > max_lenient_states / (1 + marks))
+        length.most = unbounded;
     return grammar_.once(key, [&] {
         // Where the automaton is too large, keywords go one by one.
         for (;;) {

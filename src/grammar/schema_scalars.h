@@ -14,7 +14,7 @@ public:
 
     std::string number(const SchemaCase& schema, bool only_integers);
     // In quotes, or bare and followed by `end`.
-    std::string string(const SchemaCase& schema, std::optional<std::string_view> end = {});
+    std::string string(const SchemaCase& schema, std::optional<StringEnd> end = {});
     // Its listed values of these types that fit its other keywords, if it lists any.
     std::optional<Schema::List> values(const SchemaCase& schema, JsonTypes types);
     // The strings that fit.
@@ -30,7 +30,7 @@ private:
     std::vector<Pattern> patterns(const SchemaCase& schema);
     // Leaves out what cannot be enforced.
     Language matching(Languages& languages, std::span<const Pattern> patterns, Counts length);
-    std::string spell(std::span<const Pattern> patterns, Counts length, std::optional<std::string_view> end);
+    std::string spell(std::span<const Pattern> patterns, Counts length, std::optional<StringEnd> end);
 
     SchemaReader& reader_;
     Gbnf& grammar_;
