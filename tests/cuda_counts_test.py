@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from emulation import read_counts
-from serving import Server
+from serving import Server, eventually
 
 DENSE = {
     "model_type": "llama",
@@ -44,6 +44,7 @@ WINDOWED = EXPERTS | {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30,
 }
+COSTS = ("direct_launches", "graph_launches", "copies", "host_waits", "allocations")
 TWO = "--devices CUDA0,CUDA1"
 
 
@@ -124,6 +125,23 @@ def test_a_dense_layer_is_nine_kernels(counted, changes, sequences):
         return grown.total() / (after["graph_launches"] - before["graph_launches"])
 
     assert kernels_in_a_step(4) - kernels_in_a_step(2) == 2 * 9
+
+
+def test_only_a_step_that_displaces_a_conversation_pays_for_host_memory(counted):
+    model = counted.model(DENSE | {"num_hidden_layers": 2, "vocab_size": 512})
+    with Server(model, f"{TWO} --tp 2 --concurrency 1 --context 256", counted.environment()) as server:
+
+        def cost(token, steps):
+            before = counted.read()
+            server.complete([token] * 20, max_tokens=steps, extra_body={"ignore_eos": True})
+            after = counted.read()
+            return Counter({name: after[name] - before[name] for name in COSTS})
+
+        # After the first, each saves the one before.
+        first, saving, longer = cost(5, 2), cost(6, 2), cost(7, 6)
+        assert set(saving - first) == {"copies", "host_waits"}
+        assert longer - saving == Counter({name: 2 * count for name, count in first.items()})
+        eventually(lambda: server.metric("host_cache_bytes") > 0)
 
 
 def test_serving_neither_captures_nor_allocates(counted):

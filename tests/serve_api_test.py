@@ -16,7 +16,9 @@ JSON_MODE = {"response_format": {"type": "json_object"}}
 
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    with Server(write_scripted_model(tmp_path_factory.mktemp("m") / "scripted"), "--devices cpu") as server:
+    with Server(
+        write_scripted_model(tmp_path_factory.mktemp("m") / "scripted"), "--devices cpu --context 4096"
+    ) as server:
         yield server
 
 

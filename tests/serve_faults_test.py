@@ -91,6 +91,22 @@ def test_without_a_device_the_model_is_planned_again_on_the_rest(model, gpu):
         assert "Vulkan0 is gone" in server.log()
 
 
+def test_a_context_that_no_flag_fixes_shrinks_to_the_devices_that_are_left(model, gpu):
+    options = (
+        "--devices cpu,Vulkan0 --tp 2 --shares 1,1 --concurrency 1 --batch-tokens 8 --memory 256KiB,1GiB"
+    )
+    with Server(model, options, with_gpu(gpu)) as server:
+        before = server.status()["context"]
+        stream = server.complete("[loop]", stream=True, stream_options={"include_usage": True}, **ENDLESS)
+        next(stream)
+        gpu.unlink()
+        server.kill_worker()
+        usage = list(stream)[-1].usage
+        assert usage.total_tokens == server.client.models.list().data[0].max_model_len < before
+        with pytest.raises(openai.BadRequestError, match=f"context length of {usage.total_tokens}"):
+            server.complete([1] * usage.total_tokens)
+
+
 def test_if_the_rest_is_too_small_the_answer_is_503_until_the_device_returns(model, gpu):
     options = "--devices cpu,Vulkan0 --tp 2 --shares 1,1 --concurrency 1 --context 65536 --memory 7MiB,1GiB"
     with Server(model, options, with_gpu(gpu)) as server:

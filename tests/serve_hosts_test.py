@@ -45,3 +45,18 @@ def test_answers_outlive_the_worker_of_another_host(split):
             assert server.metric("requests_resumed_total") > 0
             eventually(lambda: all(replica["process"] for replica in server.status()["replicas"]))
         eventually(lambda: not hosts.processes("b"))
+
+
+def test_each_host_keeps_its_part_of_a_conversation():
+    options = "--tp 2 --context 512 --concurrency 1"
+    with Hosts() as hosts, visiting(hosts, "a"):
+        with Server(TINY, f"--devices cpu --hosts a,b --ssh {hosts.ssh} {options}") as server:
+            first, _, again = (
+                server.complete(
+                    [start, *range(1, 200), *range(1, 200)], max_tokens=4, logprobs=0, temperature=0
+                )
+                for start in (1, 2, 1)
+            )
+    assert again.usage.prompt_tokens_details.cached_tokens == 398
+    expected = first.choices[0].logprobs.token_logprobs
+    assert again.choices[0].logprobs.token_logprobs == pytest.approx(expected, abs=0.01)

@@ -76,9 +76,7 @@ void HostCache::touch(Place block) {
 // A conversation's pages and snapshots are of no use without each other, so they age together.
 void HostCache::touch_all(int64_t arena, std::span<const Token> tokens, const Chain& chain) {
     for (const Place block : snapshots_) {
-        if (block->arena == arena && !block->is_passed &&
-            common_start(block->tokens, tokens) == std::ssize(block->tokens))
-            touch(block);
+        if (block->arena == arena && !block->is_passed && starts_with(tokens, block->tokens)) touch(block);
     }
     for (const Place page : std::views::reverse(chain.pages)) touch(page);
 }
@@ -178,18 +176,8 @@ void HostCache::transfer_snapshot(Transfer::Kind kind, const Block& block, const
 
 void HostCache::save_snapshot(const Snapshot& snapshot, int64_t oldest) {
     const int64_t length = std::ssize(snapshot.tokens);
-    // The earlier turns of its chat go first, unless one is about to be loaded.
-    for (const Place block : snapshots_) {
-        if (snapshot.kind != Snapshot::Kind::turn || block->is_shared || block->used >= pinned_from_ ||
-            std::ssize(block->tokens) >= length ||
-            common_start(block->tokens, snapshot.tokens) < std::ssize(block->tokens))
-            continue;
-        block->is_passed = true;
-        block->used = 0;
-        by_age_.splice(by_age_.begin(), by_age_, block);
-    }
     std::optional<Place> block = find_snapshot(snapshot.arena, snapshot.tokens);
-    if (!block || common_start((*block)->tokens, snapshot.tokens) < length) {
+    if (!block || !starts_with((*block)->tokens, snapshot.tokens)) {
         if (snapshots_.size() == most_saved_snapshots) {
             const Place least = std::ranges::min(snapshots_, {}, [](Place each) { return each->used; });
             if (least->used >= pinned_from_) return;
@@ -210,6 +198,24 @@ void HostCache::save_snapshot(const Snapshot& snapshot, int64_t oldest) {
     (*block)->is_shared = (*block)->is_shared || snapshot.kind == Snapshot::Kind::shared;
     (*block)->is_passed = false;
     touch(*block);
+}
+
+void HostCache::refresh(const SequenceState& state, std::span<const Boundary> boundaries) {
+    for (const Place block : snapshots_) {
+        if (block->arena != state.arena || block->is_shared || !starts_with(state.tokens, block->tokens))
+            continue;
+        block->is_passed = true;
+        block->used = 0;
+        by_age_.splice(by_age_.begin(), by_age_, block);
+    }
+    for (const Boundary& boundary : boundaries) {
+        if (boundary.position > std::ssize(state.tokens)) continue;
+        const auto tokens = std::span(state.tokens).first(boundary.position);
+        const std::optional<Place> block = find_snapshot(state.arena, tokens);
+        if (!block || !starts_with((*block)->tokens, tokens)) continue;
+        (*block)->is_passed = false;
+        touch(*block);
+    }
 }
 
 int64_t HostCache::load_snapshot(const SequenceState& state) {

@@ -42,6 +42,8 @@ public:
     // `oldest` is the first position that its ring still has. A load returns it.
     void save_snapshot(const Snapshot& snapshot, int64_t oldest);
     int64_t load_snapshot(const SequenceState& state);
+    // The snapshots that a sequence has gone past are the first to go, unless they serve its `boundaries`.
+    void refresh(const SequenceState& state, std::span<const Boundary> boundaries);
 
     std::vector<Transfer> take_transfers();
     Bytes bytes() const { return bytes_; }

@@ -13,6 +13,10 @@ int64_t common_start(std::span<const Token> a, std::span<const Token> b) {
     return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
+bool starts_with(std::span<const Token> tokens, std::span<const Token> start) {
+    return start.size() <= tokens.size() && std::ranges::equal(tokens.first(start.size()), start);
+}
+
 KvPool::KvPool(const SchedulerLimits& limits, HostCache& host)
     : arena_cells_(limits.arena_cells),
       page_cells_(limits.page_cells),
@@ -67,8 +71,7 @@ void KvPool::restore(Extent& extent, std::span<const Token> tokens) {
 
 void KvPool::give_to_host(const Extent& extent) {
     const auto has_all = [&](const Extent& other) {
-        return &other != &extent && other.arena == extent.arena &&
-               common_start(other.tokens, extent.tokens) == std::ssize(extent.tokens);
+        return &other != &extent && other.arena == extent.arena && starts_with(other.tokens, extent.tokens);
     };
     if (!host_->is_on() || std::ssize(extent.tokens) < few_tokens(page_cells_) ||
         std::ranges::any_of(extents_, has_all))

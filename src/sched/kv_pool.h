@@ -77,5 +77,6 @@ private:
 };
 
 int64_t common_start(std::span<const Token> a, std::span<const Token> b);
+bool starts_with(std::span<const Token> tokens, std::span<const Token> start);
 
 }  // namespace inspan

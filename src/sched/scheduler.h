@@ -15,8 +15,8 @@ struct Job {
     std::vector<Token> tokens;  // the prompt, and then the output as it grows
     int64_t tokens_left = 0;    // to generate
     std::vector<Token> stop_tokens;
-    // Rising positions in the prompt from which later prompts are likely to go on. The last is for the chat's
-    // next turn, and the others are for other chats. Only rings and recurrent states need them.
+    // Rising positions in the prompt from which later prompts are likely to go on. The first of several is
+    // for other chats, and the rest are for this one's next turn. Only rings and recurrent states need them.
     std::vector<int64_t> boundaries;
     bool scores_prompt = false;  // the logits before each of its tokens are wanted too
 };

@@ -33,8 +33,7 @@ std::list<Snapshot> Snapshots::take_surplus() {
 // The answers to a turn are passed with it, whether or not the chat has repeated them.
 void Snapshots::pass(const Snapshot& turn) {
     for (Snapshot& snapshot : all_) {
-        if (snapshot.kind == Snapshot::Kind::leftover &&
-            common_start(snapshot.tokens, turn.tokens) == std::ssize(turn.tokens))
+        if (snapshot.kind == Snapshot::Kind::leftover && starts_with(snapshot.tokens, turn.tokens))
             snapshot.is_passed = true;
     }
 }
@@ -64,7 +63,7 @@ std::vector<Boundary> choose_boundaries(int64_t length, std::span<const int64_t>
     std::vector<Boundary> boundaries;
     for (const int64_t position : positions) {
         if (position >= few_tokens && position <= length)
-            boundaries.push_back({position, position != positions.back()});
+            boundaries.push_back({position, position == positions.front() && positions.size() > 1});
     }
     // The last token of a prompt always runs, so a prompt that comes again resumes before it. A chat has its
     // turn for that, and a second snapshot would displace the turn of another.

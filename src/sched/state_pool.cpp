@@ -123,6 +123,7 @@ void StatePool::save_boundaries(const Running& sequence, int64_t from, bool is_p
             save(sequence, position, shared ? Snapshot::Kind::shared : Snapshot::Kind::turn, is_pending);
     }
     snapshots_.refresh(sequence, sequence.boundaries);
+    host_->refresh(sequence, sequence.boundaries);
 }
 
 void StatePool::release(RequestId id) {
