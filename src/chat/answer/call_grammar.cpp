@@ -50,7 +50,7 @@ public:
                 throw bad_input("{}: this model cannot write the name '{}' in a tag", origin, each->name);
             const auto known = types.find(each->name);
             const std::string values =
-                value(compiler, *each->schema, known == types.end() ? value_type::any : known->second);
+                value(compiler, *each->schema, known == types.end() ? any_parameter_type : known->second);
             if (values.empty() && each->required)
                 throw bad_input("{}: no value fits '{}'", origin, each->name);
             if (values.empty()) continue;
@@ -77,14 +77,15 @@ private:
         const OrderedJson anything = OrderedJson::object();
         SchemaCompiler compiler(grammar_, anything, "", false);
         return fmt::format("{} [a-zA-Z0-9_.-]{{1,64}} ({})", gbnf_literal(tags_.open.substr(1)),
-                           value(compiler, anything, value_type::any));
+                           value(compiler, anything, any_parameter_type));
     }
 
-    std::string value(SchemaCompiler& compiler, const OrderedJson& schema, ValueTypes types) {
+    std::string value(SchemaCompiler& compiler, const OrderedJson& schema, JsonTypes types) {
         const std::string close = tags_.padding + tags_.close;
         std::vector<std::string> choices;
-        if (const std::string string = compiler.bare_string_through(schema, close); !string.empty()) {
-            const bool is_free = string == grammar_.text_through(close);
+        if (const std::string string = compiler.bare_string_through(schema, tags_.close, tags_.padding);
+            !string.empty()) {
+            const bool is_free = string == grammar_.text_through(tags_.close);
             choices.push_back(opened(tags_.before_string, is_free ? any_string_ : string + " " + next_tag_));
             // Every other value is such a text too.
             if (is_free && !tells_type()) return choices[0];

@@ -8,19 +8,19 @@ namespace {
 // A longer value is no number or word, so it need not be held back.
 constexpr size_t max_scalar_size = 64;
 
-bool may_be_other(std::string_view text, ValueTypes types) {
-    if (text.starts_with('[')) return (types & value_type::array) != 0;
-    if (text.starts_with('{')) return (types & value_type::object) != 0;
+bool may_be_other(std::string_view text, JsonTypes types) {
+    if (text.starts_with('[')) return (types & json_types::array) != 0;
+    if (text.starts_with('{')) return (types & json_types::object) != 0;
     return types != 0 && text.size() <= max_scalar_size;
 }
 
 // Empty unless all of the text is a value of one of these types.
-std::string as_other(const std::string& text, ValueTypes types) {
+std::string as_other(const std::string& text, JsonTypes types) {
     for (const ValueWord& word : value_words)
         if (text == word.python && (types & word.type) != 0) return std::string(word.json);
     if (text.empty() || text.front() <= ' ' || text.back() <= ' ') return "";
     const OrderedJson value = OrderedJson::parse(text, nullptr, false);
-    return !value.is_discarded() && (type_of_value(value) & types) != 0 ? text : "";
+    return !value.is_discarded() && (value_type_of(value) & types) != 0 ? text : "";
 }
 
 // Bytes that are not UTF-8 are replaced on their way to the client, so here they do not count.
@@ -147,11 +147,11 @@ void CallReader::begin_value(std::string_view key, bool fits_string, bool fits_o
     if (arguments_.size() > 1) arguments_ += ", ";
     arguments_ += '"' + json_escaped(key) + "\": ";
     const auto known = tool_->types.find(key);
-    ValueTypes types = known == tool_->types.end() ? value_type::any : known->second;
-    if (fits_string != fits_other) types = fits_string ? value_type::string : value_type::object;
-    place_ = (types & value_type::string) != 0 ? Place::string : Place::other;
-    other_types_ = types & ~value_type::string;
-    if (types == value_type::string) arguments_ += '"';
+    JsonTypes types = known == tool_->types.end() ? any_parameter_type : known->second;
+    if (fits_string != fits_other) types = fits_string ? json_types::string : json_types::object;
+    place_ = (types & json_types::string) != 0 ? Place::string : Place::other;
+    other_types_ = types & ~json_types::string;
+    if (types == json_types::string) arguments_ += '"';
     is_padded_ = true;
     json_ = JsonReader();
 }

@@ -62,7 +62,7 @@ private:
     std::string arguments_;
     JsonReader json_;
 
-    ValueTypes other_types_ = 0;  // that the string may yet turn out to have
+    JsonTypes other_types_ = 0;  // that the string may yet turn out to have
     std::string undecided_;
     bool is_padded_ = false;  // the string's padding may be still to come
 };
