@@ -20,7 +20,7 @@ std::string as_other(const std::string& text, JsonTypes types) {
         if (text == word.python && (types & word.type) != 0) return std::string(word.json);
     if (text.empty() || text.front() <= ' ' || text.back() <= ' ') return "";
     const OrderedJson value = OrderedJson::parse(text, nullptr, false);
-    return !value.is_discarded() && (value_type_of(value) & types) != 0 ? text : "";
+    return !value.is_discarded() && (json_type_of(value) & types) != 0 ? text : "";
 }
 
 // Bytes that are not UTF-8 are replaced on their way to the client, so here they do not count.

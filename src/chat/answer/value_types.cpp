@@ -35,7 +35,7 @@ private:
         for (const OrderedJson* each : schema->all_of) allowed &= types(*each, depth + 1);
         for (const Schema::List& values : schema->enums) {
             JsonTypes listed = 0;
-            for (const OrderedJson* value : values) listed |= type_of_value(*value);
+            for (const OrderedJson* value : values) listed |= json_type_of(*value);
             allowed &= listed;
         }
         for (const Schema::List* choices : {&schema->any_of, &schema->one_of}) {
