@@ -43,10 +43,10 @@ class Server:
         with DIRECT.open(self.url + "/status", timeout=60) as response:
             return json.load(response)
 
-    def complete(self, prompt: list[int], tokens: int, seed: int = 1) -> Answer:
-        """With OpenAI's default sampling."""
+    def complete(self, prompt: list[int], tokens: int, seed: int = 1, **fields: Any) -> Answer:
+        """With OpenAI's default sampling, unless `fields` say otherwise."""
         body = {"prompt": prompt, "max_tokens": tokens, "seed": seed, "ignore_eos": True, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+        body |= {"stream_options": {"include_usage": True}} | fields
         answer = Answer("", 0, [])
         with DIRECT.open(self.url + "/v1/completions", json.dumps(body).encode(), timeout=900) as response:
             for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):

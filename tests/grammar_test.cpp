@@ -15,7 +15,7 @@ namespace {
 const std::vector<std::string> grammars_to_follow{
     R"(root ::= "\"" [^"\\\x00-\x1F]* "\"" " "?)",
     R"(root ::= ([^"\\<\x00-\x1F]{0,7} "\n")+)",
-    R"(root ::= [a-z é-ü]{3,30} ("." | [^a-zA-Z] . [α-ω一-龥])?)",
+    R"(root ::= [a-z é-ü]{3,40} ("." | [^a-zA-Z] . [α-ω一-龥])?)",
     "root ::= term ([-+] term)*\nterm ::= [0-9]+ | \"(\" root \")\" | \"the\" | \"th\" [a-e]",
 };
 
@@ -53,7 +53,7 @@ TEST(Grammar, AllowsWhatLibllamasSamplerAllows) {
     for (size_t round = 0; round < 5 * grammars_to_follow.size(); ++round) {
         const std::string& grammar = grammars_to_follow[round % grammars_to_follow.size()];
         const llama_sampler_ptr reference(llama_sampler_init_grammar(vocabulary, grammar.c_str(), "root"));
-        Matcher matcher(grammars, {grammar}, stops);
+        GrammarMatcher matcher(grammars, {grammar}, stops);
         for (int i = 0; i < 20 && !matcher.has_ended(); ++i, ++steps) {
             std::vector<llama_token_data> theirs = compared;
             llama_token_data_array array{theirs.data(), theirs.size(), -1, false};
@@ -76,7 +76,7 @@ Pieces random_pieces() {
     const std::array parts{"a", "a", "th", " ", "\"",   "\n",   "<",        "1",
                            "+", "(", ")",  "é", "\xC3", "\xA9", "\xE4\xB8", "\xFF"};
     std::mt19937 random(1);
-    Pieces pieces{"", "", std::string(24, 'a'), std::string(25, 'a'), "\x80"};
+    Pieces pieces{"", "", std::string(32, 'a'), std::string(33, 'a'), "\x80"};
     pieces.insert(pieces.end(), parts.begin(), parts.end());
     while (pieces.size() < 400) {
         std::string& piece = pieces.emplace_back();

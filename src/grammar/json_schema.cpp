@@ -93,7 +93,7 @@ private:
         bool is_required;
     };
     struct Member {
-        Gbnf::Sequence written;
+        Gbnf::Sequence written;  // after the start of its key
         bool is_required;
     };
     struct Compiled {
@@ -294,7 +294,7 @@ private:
         for (const auto& [name, is_required] : names) {
             const std::string held = allows_name(schema, name) ? value(finder_.member(schema, name)) : "";
             if (held.empty() && is_required) return {};
-            if (!held.empty()) members.push_back({{text_.key(name), text_.colon(), held}, is_required});
+            if (!held.empty()) members.push_back({{text_.key_rest(name), text_.colon(), held}, is_required});
         }
         const auto [least, most] = schema.counts(&Schema::member_count);
         const int64_t required = std::ranges::count_if(members, &Member::is_required);
@@ -316,22 +316,31 @@ private:
         bool has_begun = false;
         for (; !members.empty() && members[0].is_required; members = members.subspan(1)) {
             if (std::exchange(has_begun, true)) whole.push_back(text_.comma());
+            whole.push_back(text_.key_start());
             whole.insert(whole.end(), members[0].written.begin(), members[0].written.end());
         }
         const std::string close = text_.space() + R"( "}")";
-        std::string from = others.empty() ? "" : others + ' ' + close;  // the rest, from a member's start
+        // From the last member back. They share the start of their keys, so that spaces before it cost
+        // little.
+        std::string named;
         bool may_close = true;
+        const auto from_member = [&] {
+            return gbnf_either(named.empty() ? "" : text_.key_start() + ' ' + named,
+                               others.empty() || !may_close ? "" : others + ' ' + close);
+        };
         const auto after_member = [&] {
-            const std::string more = from.empty() ? "" : text_.comma() + ' ' + from;
+            const std::string next = from_member();
+            const std::string more = next.empty() ? "" : fmt::format("{} ({})", text_.comma(), next);
             return grammar_.rule("next", gbnf_either(more, may_close ? close : ""));
         };
         for (const auto& [written, is_required] : std::views::reverse(members)) {
             const std::string own = fmt::format("{} {}", fmt::join(written, " "), after_member());
-            from = grammar_.rule("member", gbnf_either(own, is_required ? "" : from));
+            named = grammar_.rule("member", gbnf_either(own, is_required ? "" : named));
             may_close = may_close && !is_required;
         }
-        const std::string rest =
-            has_begun ? after_member() : gbnf_either(from, may_close && may_be_empty ? R"("}")" : "");
+        const std::string rest = has_begun
+                                     ? after_member()
+                                     : gbnf_either(from_member(), may_close && may_be_empty ? R"("}")" : "");
         if (rest.empty()) return {};
         whole.push_back(has_begun ? rest : grammar_.rule("members", rest));
         return whole;

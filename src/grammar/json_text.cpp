@@ -81,8 +81,12 @@ std::string JsonText::quoted(const std::string& text) const {
     return escapes() ? dump_json(text) : style_.quote + text + style_.quote;
 }
 
-std::string JsonText::key(std::string_view name) {
-    return gbnf_literal(style_.bare_keys ? name : quoted(std::string(name)));
+std::string JsonText::key_start() const {
+    return gbnf_literal(style_.bare_keys ? "" : style_.quote);
+}
+
+std::string JsonText::key_rest(std::string_view name) const {
+    return gbnf_literal(style_.bare_keys ? name : quoted(std::string(name)).substr(style_.quote.size()));
 }
 
 std::string JsonText::key(Languages& languages, Language name) {
@@ -118,7 +122,7 @@ std::string JsonText::constant(const OrderedJson& value) {
     std::string items;
     for (const auto& item : value.items()) {
         if (!items.empty()) items += comma() + ' ';
-        if (value.is_object()) items += key(item.key()) + ' ' + colon() + ' ';
+        if (value.is_object()) items += fmt::format("{} {} {} ", key_start(), key_rest(item.key()), colon());
         items += constant(item.value()) + ' ';
     }
     const std::string_view brackets = value.is_object() ? "{}" : "[]";

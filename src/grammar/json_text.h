@@ -35,7 +35,9 @@ public:
     std::string string(int64_t least = 0, int64_t most = unbounded);
     std::string string(Languages& languages, Language content);
     std::string bare_string_through(Languages& languages, Language content, StringEnd end);
-    std::string key(std::string_view name);
+    // A named key in two parts, of which the first is the same for all.
+    std::string key_start() const;
+    std::string key_rest(std::string_view name) const;
     std::string key(Languages& languages, Language name);
 
     // Any value that lies inside that many brackets.

@@ -104,7 +104,7 @@ std::shared_ptr<CompiledConstraint> Grammars::compile(Constraint constraint) {
     return recent_.front();
 }
 
-Matcher::Matcher(Grammars& grammars, Constraint constraint, std::vector<Token> stop_tokens)
+GrammarMatcher::GrammarMatcher(Grammars& grammars, Constraint constraint, std::vector<Token> stop_tokens)
     : compiled_(grammars.compile(std::move(constraint))),
       stop_tokens_(std::move(stop_tokens)),
       allowance_s_(max_allowance_s) {
@@ -114,7 +114,7 @@ Matcher::Matcher(Grammars& grammars, Constraint constraint, std::vector<Token> s
 }
 
 template <class Work>
-auto Matcher::timed(const Work& work) {
+auto GrammarMatcher::timed(const Work& work) {
     const double deadline_s = thread_time_s() + allowance_s_;
     compiled_->automaton.set_deadline(deadline_s);
     auto result = work();
@@ -122,14 +122,14 @@ auto Matcher::timed(const Work& work) {
     return result;
 }
 
-std::vector<Token> Matcher::barred() {
+std::vector<Token> GrammarMatcher::barred() {
     std::vector<Token> tokens = timed([&] { return compiled_->breakers(trigger_start_); });
     if (compiled_->constraint.needs_trigger)
         tokens.insert(tokens.end(), stop_tokens_.begin(), stop_tokens_.end());
     return tokens;
 }
 
-TokenMask Matcher::allowed() {
+TokenMask GrammarMatcher::allowed() {
     const Automaton::Cursor cursor = compiled_->cursor_at(*stacks_, partial_);
     TokenMask mask = timed([&] { return compiled_->allowed(cursor); });
     const bool may_end = cursor.state->accepts && partial_.is_whole();
@@ -139,7 +139,7 @@ TokenMask Matcher::allowed() {
     return mask;
 }
 
-void Matcher::accept(Token token) {
+void GrammarMatcher::accept(Token token) {
     if (std::ranges::count(stop_tokens_, token) > 0) return;
     allowance_s_ = std::min(allowance_s_ + allowance_per_token_s, max_allowance_s);
     std::string text = compiled_->pieces().at(token);

@@ -10,7 +10,7 @@ namespace inspan {
 
 class CompiledConstraint;
 
-// What the Matchers of one thread share: the vocabulary, and the latest constraints with all that has been
+// What the matchers of one thread share: the vocabulary, and the latest constraints with all that has been
 // learnt of them, since an agent sends the same tools on every turn. It must outlive them.
 class Grammars {
 public:
@@ -24,10 +24,10 @@ private:
 };
 
 // Cheap to copy. Everything throws bad_input for a grammar that is malformed or too ambiguous.
-class Matcher {
+class GrammarMatcher {
 public:
     // The stop tokens are allowed where the answer may end, whatever their bytes.
-    Matcher(Grammars& grammars, Constraint constraint, std::vector<Token> stop_tokens);
+    GrammarMatcher(Grammars& grammars, Constraint constraint, std::vector<Token> stop_tokens);
 
     // Until a trigger comes, the text is free, apart from the few tokens of `barred`.
     bool is_free() const { return stacks_ == nullptr; }

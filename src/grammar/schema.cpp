@@ -44,7 +44,7 @@ bool is_true_schema(const OrderedJson& schema) {
 
 }  // namespace
 
-JsonTypes type_of_value(const OrderedJson& value) {
+JsonTypes json_type_of(const OrderedJson& value) {
     using namespace json_types;
     if (value.is_number()) return value.get<double>() == std::floor(value.get<double>()) ? integer : fraction;
     if (value.is_structured()) return value.is_array() ? array : object;
@@ -111,7 +111,7 @@ private:
     bool counts(std::string_view noun, Counts& counts) const {
         if (!name_.ends_with(noun) || name_.size() != noun.size() + 3) return false;
         if (!name_.starts_with("min") && !name_.starts_with("max")) return false;
-        expect(type_of_value(value_) == json_types::integer && value_.get<double>() >= 0, "a count");
+        expect(json_type_of(value_) == json_types::integer && value_.get<double>() >= 0, "a count");
         // No answer is that long.
         const bool is_vast = value_.get<double>() >= INT32_MAX;
         if (name_.starts_with("min")) {

@@ -14,7 +14,7 @@ constexpr JsonTypes null = 1, boolean = 2, integer = 4, fraction = 8, string = 1
 constexpr JsonTypes number = integer | fraction, all = 127;
 }  // namespace json_types
 
-JsonTypes type_of_value(const OrderedJson& value);
+JsonTypes json_type_of(const OrderedJson& value);
 
 struct Counts {
     int64_t least = 0;

@@ -147,7 +147,7 @@ bool CaseFinder::are_apart(const SchemaCase& left, const SchemaCase& right, int 
     both.parts.insert(both.parts.end(), right.parts.begin(), right.parts.end());
     if (const std::optional<Schema::List> values = both.listed_values(grammar_)) {
         return std::ranges::none_of(
-            *values, [&](const OrderedJson* value) { return (type_of_value(*value) & both.types) != 0; });
+            *values, [&](const OrderedJson* value) { return (json_type_of(*value) & both.types) != 0; });
     }
     if (both.types != json_types::object || depth == 2) return both.types == 0;
     return std::ranges::any_of(both.parts, [&](const Schema* part) {

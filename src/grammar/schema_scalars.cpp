@@ -148,7 +148,7 @@ std::optional<Schema::List> ScalarRules::values(const SchemaCase& schema, JsonTy
     Languages languages(grammar_.effort_left());
     std::optional<Language> fitting;
     const auto fits = [&](const OrderedJson& value, const Schema& part) {
-        if ((type_of_value(value) & part.described) == 0) return true;
+        if ((json_type_of(value) & part.described) == 0) return true;
         if (value.is_number()) {
             return part.range.contains(value.get<long double>()) &&
                    (part.multiple_of == 0 || is_whole_number(value.get<double>() / part.multiple_of));
@@ -164,7 +164,7 @@ std::optional<Schema::List> ScalarRules::values(const SchemaCase& schema, JsonTy
         }
     };
     std::erase_if(*listed, [&](const OrderedJson* value) {
-        return (type_of_value(*value) & types & schema.types) == 0 ||
+        return (json_type_of(*value) & types & schema.types) == 0 ||
                !std::ranges::all_of(schema.parts, [&](const Schema* part) { return fits(*value, *part); });
     });
     return listed;

@@ -7,36 +7,41 @@
 namespace inspan {
 namespace {
 
-constexpr size_t longest_plain_token = 24;
+constexpr size_t longest_sliced_token = 32;
 
-// All but what ends a string of JSON, or may begin a closing tag.
-const Characters& plain_characters() {
-    static const Characters plain = all_but({{0, 0x1F}, {'"', '"'}, {'<', '<'}, {'\\', '\\'}});
-    return plain;
+// A token goes into the first that holds its characters. The last holds those of all the others, and lacks
+// only what ends a string of JSON, or may begin a closing tag.
+std::vector<Characters> slice_characters() {
+    return {{{'a', 'z'}},
+            {{'A', 'Z'}, {'a', 'z'}},
+            {{' ', ' '}, {'A', 'Z'}, {'a', 'z'}},
+            {{' ', ' '}, {'A', 'Z'}, {'a', 'z'}, {0x80, last_character}},
+            {{'-', '.'}, {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}},
+            all_but({{0, 0x1F}, {'"', '"'}, {'<', '<'}, {'\\', '\\'}})};
 }
 
-// In characters, if it is plain.
-std::optional<size_t> plain_length(std::string_view piece) {
+// In characters, if it is short, and made of these.
+std::optional<size_t> length_in(const Characters& characters, std::string_view piece) {
     size_t length = 0;
     PartialCharacter partial;
     for (const char byte : piece) {
         if (!partial.add(byte)) return std::nullopt;
         if (!partial.is_whole()) continue;
-        if (!has_character(plain_characters(), partial.range().first)) return std::nullopt;
+        if (!has_character(characters, partial.range().first)) return std::nullopt;
         ++length;
     }
-    return partial.is_whole() && length <= longest_plain_token ? std::optional(length) : std::nullopt;
+    return partial.is_whole() && length <= longest_sliced_token ? std::optional(length) : std::nullopt;
 }
 
-// How many plain characters fit, if it does not matter which.
-std::optional<size_t> room_for_plain(Automaton& automaton, Automaton::State* state) {
-    for (size_t room = 0; room < longest_plain_token; ++room) {
-        Automaton::State* next = automaton.common_target(*state, plain_characters());
+// How many of these characters fit, if it does not matter which.
+std::optional<size_t> room_for(const Characters& characters, Automaton& automaton, Automaton::State* state) {
+    for (size_t room = 0; room < longest_sliced_token; ++room) {
+        Automaton::State* next = automaton.common_target(*state, characters);
         if (next == nullptr) return std::nullopt;
         if (next->is_dead()) return room;
         if (std::exchange(state, next) == next) break;
     }
-    return longest_plain_token;
+    return longest_sliced_token;
 }
 
 }  // namespace
@@ -65,37 +70,49 @@ void TokenIndex::Trie::add_allowed(Automaton& automaton, Automaton::Cursor curso
     path[0] = cursor;
     for (size_t i = 0; i + 1 < nodes_.size();) {
         const Node& node = nodes_[i];
-        if (!automaton.step(path[node.depth + 1] = path[node.depth], node.byte)) {
+        Automaton::Cursor next = path[node.depth];
+        if (!automaton.step(next, node.byte)) {
             i = node.end;
             continue;
         }
+        path[node.depth + 1] = next;
         ++i;
         for (uint32_t place = node.first_token; place < nodes_[i].first_token; ++place)
             mask.add(tokens_[place]);
     }
 }
 
-TokenIndex::TokenIndex(Pieces pieces)
-    : pieces_(std::move(pieces)),
-      plain_up_to_(longest_plain_token + 1, {std::vector<uint64_t>(pieces_.size() / 64 + 1)}) {
-    std::vector<Token> plain;
-    std::vector<Token> others;
+TokenIndex::TokenIndex(Pieces pieces) : pieces_(std::move(pieces)) {
+    std::vector<Token> rest;
     for (Token token = 0; token < std::ssize(pieces_); ++token) {
-        if (pieces_[token].empty()) continue;
-        const std::optional<size_t> length = plain_length(pieces_[token]);
-        (length ? plain : others).push_back(token);
-        for (size_t room = length.value_or(SIZE_MAX); room <= longest_plain_token; ++room)
-            plain_up_to_[room].add(token);
+        if (!pieces_[token].empty()) rest.push_back(token);
     }
-    plain_ = {pieces_, std::move(plain)};
-    others_ = {pieces_, std::move(others)};
+    for (const Characters& characters : slice_characters()) {
+        std::vector<TokenMask> up_to(longest_sliced_token + 1, TokenMask::none_of(pieces_.size()));
+        std::vector<Token> own;
+        std::erase_if(rest, [&](Token token) {
+            const std::optional<size_t> length = length_in(characters, pieces_[token]);
+            if (!length) return false;
+            up_to[*length].add(token);
+            own.push_back(token);
+            return true;
+        });
+        for (size_t room = 1; room < up_to.size(); ++room) up_to[room].add(up_to[room - 1]);
+        slices_.push_back({characters, std::move(up_to), {pieces_, std::move(own)}});
+    }
+    others_ = {pieces_, std::move(rest)};
 }
 
 TokenMask TokenIndex::allowed(Automaton& automaton, Automaton::Cursor cursor) const {
-    const std::optional<size_t> room =
-        cursor.partial.is_whole() ? room_for_plain(automaton, cursor.state) : 0;
-    TokenMask mask = plain_up_to_[room.value_or(0)];
-    if (!room) plain_.add_allowed(automaton, cursor, mask);
+    TokenMask mask = TokenMask::none_of(pieces_.size());
+    const std::optional<size_t> room_for_all =
+        cursor.partial.is_whole() ? room_for(slices_.back().characters, automaton, cursor.state) : 0;
+    for (const Slice& slice : slices_) {
+        const std::optional<size_t> room =
+            room_for_all ? room_for_all : room_for(slice.characters, automaton, cursor.state);
+        if (!room) slice.trie.add_allowed(automaton, cursor, mask);
+        if (room > 0U) mask.add(slice.up_to[*room]);
+    }
     others_.add_allowed(automaton, cursor, mask);
     return mask;
 }

@@ -7,7 +7,8 @@
 namespace inspan {
 
 // Tokens with a common start are tried together, which is quick where few fit. Inside a string most do. But
-// nearly all of those are plain text, which a grammar usually judges by its length alone.
+// nearly all of those lie in a few slices, such as that of letters, whose characters a grammar seldom tells
+// apart. It then judges a whole slice by length alone.
 class TokenIndex {
 public:
     explicit TokenIndex(Pieces pieces);
@@ -37,9 +38,14 @@ private:
         size_t longest_ = 0;
     };
 
+    struct Slice {
+        Characters characters;
+        std::vector<TokenMask> up_to;  // by the count of characters
+        Trie trie;
+    };
+
     Pieces pieces_;
-    std::vector<TokenMask> plain_up_to_;  // by the count of characters
-    Trie plain_;
+    std::vector<Slice> slices_;
     Trie others_;
 };
 

@@ -33,15 +33,14 @@ class Race {
 public:
     explicit Race(const Rule& rule) : noise_(rule.noise), temperature_(rule.temperature) {}
 
-    template <class Allowed>
-    void enter(TokenLogit candidate, const Allowed& allowed) {
+    void enter(TokenLogit candidate) {
         const uint64_t bits = mix_bits(noise_ + candidate.token) | 1;
         // The noise is -ln(-ln(1 - v)), at most -ln(v), so v's leading zeros spare most logarithms.
         if (candidate.logit + temperature_ * (std::countl_zero(bits) + 1) * std::numbers::ln2 < best_) return;
         const double uniform = std::min(static_cast<double>(bits) * 0x1p-64, 1 - 0x1p-53);
         const double score = candidate.logit - temperature_ * std::log(-std::log1p(-uniform));
         const bool leads = score > best_ || (score == best_ && candidate.token < winner_.token);
-        if (!leads || !allowed(candidate.token)) return;
+        if (!leads) return;
         best_ = score;
         winner_ = candidate;
     }
@@ -55,10 +54,27 @@ private:
     TokenLogit winner_ = no_candidate;
 };
 
+// Those above `floor`, which `visit` may raise, in rising order. A mask with no words allows all.
+template <class Visit>
+[[gnu::flatten]] void for_each_allowed(std::span<const float> logits, Token first_token,
+                                       const TokenMask& mask, const float& floor, const Visit& visit) {
+    const auto end = static_cast<Token>(first_token + logits.size());
+    for (Token word = first_token / 64; 64 * word < end; ++word) {
+        const uint64_t bits = word < std::ssize(mask.words) ? mask.words[word]
+                              : mask.words.empty()          ? ~0ULL
+                                                            : 0;
+        if (bits == 0) continue;
+        for (Token token = std::max(64 * word, first_token), last = std::min(64 * word + 64, end);
+             token < last; ++token) {
+            const float logit = logits[token - first_token];
+            if (logit > floor && (bits >> (token & 63) & 1) != 0) visit({token, logit});
+        }
+    }
+}
+
 // The `count` highest that are allowed, in no order, or all of them for a count of 0.
-template <class Allowed>
 std::vector<TokenLogit> highest(std::span<const float> logits, Token first_token, int64_t count,
-                                const Allowed& allowed) {
+                                const TokenMask& allowed) {
     std::vector<TokenLogit> best;
     float threshold = -INFINITY;
     const auto prune = [&] {
@@ -66,12 +82,10 @@ std::vector<TokenLogit> highest(std::span<const float> logits, Token first_token
         best.resize(count);
         threshold = best.back().logit;
     };
-    for (size_t i = 0; i < logits.size(); ++i) {
-        const auto token = static_cast<Token>(first_token + i);
-        if (logits[i] <= threshold || !allowed(token)) continue;
-        best.push_back({token, logits[i]});
+    for_each_allowed(logits, first_token, allowed, threshold, [&](TokenLogit candidate) {
+        best.push_back(candidate);
         if (std::ssize(best) == 2 * count) prune();
-    }
+    });
     if (count > 0 && std::ssize(best) > count) prune();
     return best;
 }
@@ -90,16 +104,15 @@ std::vector<TokenLogit> candidates_of(const Draw& draw, std::span<const float> l
         float& logit = adjusted[token - first_token];
         logit = (logit > 0 ? logit / penalty : logit * penalty) + offset;
     }
-    const auto allowed = [&](Token token) { return !draw.is_masked() || draw.allowed.has(token); };
-    if (!draw.is_unfiltered()) return highest(logits, first_token, kept_count(draw.rule), allowed);
+    if (!draw.is_unfiltered()) return highest(logits, first_token, kept_count(draw.rule), draw.allowed);
     Race race(draw.rule);
-    for (size_t i = 0; i < logits.size(); ++i)
-        race.enter({static_cast<Token>(first_token + i), logits[i]}, allowed);
+    for_each_allowed(logits, first_token, draw.allowed, -INFINITY,
+                     [&](TokenLogit candidate) { race.enter(candidate); });
     return {race.winner()};
 }
 
 std::vector<TokenLogit> logprobs_of(std::span<const float> logits, Token chosen, int count) {
-    std::vector<TokenLogit> report = highest(logits, 0, count + 1, [](Token) { return true; });
+    std::vector<TokenLogit> report = highest(logits, 0, count + 1, {});
     std::ranges::sort(report, ranks_higher);
     const float top = report.front().logit;
     report.resize(std::min<size_t>(count, report.size()));
@@ -162,8 +175,7 @@ Token Draw::choose(std::vector<TokenLogit> candidates) const {
     for (TokenLogit bound = no_candidate;;) {
         Race race(rule);
         for (size_t i = 0; i < candidates.size(); ++i) {
-            if (weights[i] >= rule.min_p && ranks_higher(candidates[i], bound))
-                race.enter(candidates[i], [](Token) { return true; });
+            if (weights[i] >= rule.min_p && ranks_higher(candidates[i], bound)) race.enter(candidates[i]);
         }
         bound = race.winner();
         if (rule.top_p >= 1 || bound.token == top.token) return bound.token;
@@ -186,8 +198,8 @@ Sampler::Sampler(Sampling sampling, std::span<const Token> history, int64_t gene
     : sampling_(std::move(sampling)), position_(std::ssize(history) - generated) {
     if (!sampling_.constraint.grammar.empty()) {
         if (grammars == nullptr) throw failure("internal error: a grammar came before the tokens' pieces");
-        matcher_ = std::make_unique<Matcher>(*grammars, std::exchange(sampling_.constraint, {}),
-                                             std::vector(stop_tokens.begin(), stop_tokens.end()));
+        matcher_ = std::make_unique<GrammarMatcher>(*grammars, std::exchange(sampling_.constraint, {}),
+                                                    std::vector(stop_tokens.begin(), stop_tokens.end()));
     }
     const auto recent = history.first(position_).last(std::min<size_t>(position_, repeat_window));
     recent_.assign(recent.begin(), recent.end());
@@ -199,7 +211,7 @@ Sampler::Sampler(const Sampler& other)
       position_(other.position_),
       recent_(other.recent_),
       uses_(other.uses_),
-      matcher_(other.matcher_ ? std::make_unique<Matcher>(*other.matcher_) : nullptr) {}
+      matcher_(other.matcher_ ? std::make_unique<GrammarMatcher>(*other.matcher_) : nullptr) {}
 
 Sampler::Sampler(Sampler&&) noexcept = default;
 Sampler::~Sampler() = default;

@@ -27,7 +27,7 @@ struct TokenLogit {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenLogit, token, logit)
 
 class Grammars;
-class Matcher;
+class GrammarMatcher;
 
 struct Sampling {
     float temperature = 0.7F;  // 0 always takes the likeliest token
@@ -118,7 +118,7 @@ private:
     int64_t position_;
     std::deque<Token> recent_;
     std::map<Token, int> uses_;
-    std::unique_ptr<Matcher> matcher_;
+    std::unique_ptr<GrammarMatcher> matcher_;
 };
 
 }  // namespace inspan
