@@ -165,6 +165,19 @@ TEST(Grammar, ADeadEndAndAnExplosionAreErrors) {
     EXPECT_THAT(error_after_a(R"(root ::= "a" root "b" | "a" root "c" | "d")"), HasSubstr("too ambiguous"));
 }
 
+TEST(Grammar, OneThatIsSlowInEveryStateRunsOutOfTimeForAllItsAnswers) {
+    Pieces pieces{""};
+    std::mt19937 random(1);
+    while (pieces.size() < 20'000)
+        pieces.push_back(fmt::format("{:064b}", uint64_t{random()} << 32 | random()));
+    Grammars grammars(pieces);
+    // Its state is the last 200 characters, so no two tokens share one.
+    const Constraint constraint{R"(root ::= [01]* "1" [01]{200})"};
+    for (int answer = 0; answer < 3; ++answer)
+        EXPECT_THAT(error_of([&] { GrammarMatcher(grammars, constraint, stop).allowed(); }),
+                    HasSubstr("too long"));
+}
+
 TEST(Grammar, OneThatLibllamaWouldNotSurviveIsRefusedFirst) {
     std::string doubling = "root ::= r0\nr40 ::= \"a\"\n";
     for (int i = 0; i < 40; ++i) doubling += fmt::format("r{0} ::= r{1} \"a\" | r{1} \"b\"\n", i, i + 1);

@@ -35,7 +35,7 @@ TEST(JsonSchema, AnObjectAgreesWithAParserOnDamagedDocuments) {
     }
     for (const int indent : {-1, 0, 2, 4})
         EXPECT_TRUE(grammar_accepts(grammar, Json::parse(document).dump(indent))) << indent;
-    EXPECT_TRUE(grammar_accepts(grammar, R"({ "a": [1, 2], "b": {} })"));
+    EXPECT_TRUE(grammar_accepts(grammar, R"({ "a" : [1 , 2], "b": {} })"));
     EXPECT_FALSE(grammar_accepts(grammar, "{\n" + std::string(100, ' ') + "}"));
     EXPECT_FALSE(grammar_accepts(grammar, R"({"a":1e999})"));
     for (const int depth : {max_json_depth - 1, max_json_depth}) {

@@ -8,8 +8,9 @@
 #include "grammar/gbnf_check.h"
 
 // libllama exports these, but llama.h offers only a sampler around them. That sampler needs the model's file,
-// takes tens of milliseconds for a vocabulary, copies the whole grammar to look ahead, and cannot be stopped
-// when a grammar explodes. The linker checks the parameters, and grammar_test compares us with that sampler.
+// tries every token of a vocabulary in every step, copies the whole grammar to look ahead, and cannot be
+// stopped when a grammar explodes. The linker checks the parameters, and grammar_test compares us with that
+// sampler.
 struct llama_vocab;
 struct llama_grammar_element {
     enum Type : int32_t { range_end = 5, further_character = 6 } type;
@@ -24,6 +25,8 @@ void llama_grammar_accept(llama_grammar* grammar, uint32_t character);
 
 namespace inspan {
 namespace {
+
+constexpr size_t work_between_clock_readings = 512;
 
 using Intervals = std::vector<Automaton::State::Interval>;
 
@@ -113,6 +116,11 @@ Automaton::State* Automaton::ask_engine(const State& state, char32_t character) 
     Stacks& held = llama_grammar_get_stacks(engine_.get());
     Stacks next;
     for (const Stack& stack : *state.stacks) {
+        if (untimed_work_ > work_between_clock_readings) {
+            untimed_work_ = 0;
+            if (thread_time_s() > deadline_s_)
+                throw bad_input("the grammar is too ambiguous: following it takes too long");
+        }
         held.assign(1, stack);
         llama_grammar_accept(engine_.get(), character);
         untimed_work_ += 1 + 8 * held.size();
@@ -125,8 +133,6 @@ Automaton::State* Automaton::ask_engine(const State& state, char32_t character) 
                 throw bad_input("the grammar is too ambiguous: a text can be read in over {} ways",
                                 max_grammar_ways);
         }
-        if (untimed_work_ > 512 && (untimed_work_ = 0, thread_time_s() > deadline_s_))
-            throw bad_input("the grammar is too ambiguous: following it takes too long");
     }
     return state_of(next);
 }

@@ -58,7 +58,10 @@ public:
     State* common_target(State& state, const Characters& characters);
 
     // Steps throw once this thread has used that much processor time since the start.
-    void set_deadline(double thread_time_s) { deadline_s_ = thread_time_s; }
+    void set_deadline(double deadline_s) {
+        deadline_s_ = deadline_s;
+        untimed_work_ = SIZE_MAX / 2;
+    }
     size_t remembered_bytes() const { return bytes_; }
     // Ends the life of all States. Stacks stay valid.
     void forget();

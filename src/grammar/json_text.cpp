@@ -63,12 +63,11 @@ std::string JsonText::string(int64_t least, int64_t most) {
 }
 
 std::string JsonText::string(Languages& languages, Language content) {
-    const std::string quote = gbnf_literal(style_.quote);
+    const std::string mark = gbnf_literal(style_.quote);
     const std::string rest = escapes() ? grammar_.texts_of(languages.automaton(content), json_spellings)
                                        : bare_string_through(languages, content, {style_.quote});
-    return rest.empty()
-               ? ""
-               : grammar_.rule("string", fmt::format("{} {} {}", quote, rest, escapes() ? quote : ""));
+    return rest.empty() ? ""
+                        : grammar_.rule("string", fmt::format("{} {} {}", mark, rest, escapes() ? mark : ""));
 }
 
 std::string JsonText::bare_string_through(Languages& languages, Language content, StringEnd end) {

@@ -24,10 +24,10 @@ class JsonText {
 public:
     JsonText(Gbnf& grammar, JsonStyle style) : grammar_(grammar), style_(std::move(style)) {}
 
-    // What may follow a bracket, a colon or a comma, or come before a closing bracket.
+    // What may stand between two marks or values.
     std::string space();
-    std::string comma() { return grammar_.rule("comma", "\",\" " + space()); }
-    std::string colon() { return grammar_.rule("colon", "\":\" " + space()); }
+    std::string comma() { return grammar_.rule("comma", space() + R"( "," )" + space()); }
+    std::string colon() { return grammar_.rule("colon", space() + R"( ":" )" + space()); }
 
     std::string integer();
     std::string number();
@@ -47,6 +47,7 @@ public:
 
     // Tells the rules of one style from another's, for Gbnf::once.
     std::string style_key() const { return style_.quote + (style_.bare_keys ? " bare " : " quoted "); }
+    const std::string& quote() const { return style_.quote; }
     bool escapes() const { return style_.quote == "\""; }
 
 private:

@@ -18,7 +18,6 @@ struct DfaState {
     std::map<size_t, Characters> moves;  // by the state that they lead to
 };
 using Dfa = std::vector<DfaState>;
-// Enough for a URL of Pydantic's, of up to 2083 characters.
 constexpr size_t max_dfa_states = 16'000;
 
 // Drops the states that lead to no accepting one.

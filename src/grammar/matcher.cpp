@@ -1,16 +1,18 @@
 #include "grammar/matcher.h"
 
 #include "base/error.h"
+#include "base/units.h"
 
 namespace inspan {
 namespace {
 
 constexpr size_t kept_constraints = 8;
 constexpr size_t max_remembered_bytes = 16 << 20;
-// Other requests wait while a grammar works, so it has an allowance of processor time, which each token tops
-// up. A schema takes a small part of it.
+// Other requests wait while a grammar works, so it has an allowance of processor time. Tokens and the passing
+// of time top that up. All its answers share it, or a request for many would multiply the wait.
 constexpr double max_allowance_s = 0.5;
 constexpr double allowance_per_token_s = 0.01;
+constexpr double allowance_per_second_s = 0.1;
 
 }  // namespace
 
@@ -30,6 +32,25 @@ public:
     }
 
     const Pieces& pieces() const { return index_.pieces(); }
+
+    void count_token() { allowance_s_ += allowance_per_token_s; }
+
+    // Charges the processor time of its own life to the allowance.
+    class Timer {
+    public:
+        explicit Timer(CompiledConstraint& owner) : owner_(owner) {
+            const double earned_s = allowance_per_second_s * std::exchange(owner.since_top_up_, {}).seconds();
+            owner.allowance_s_ = std::min(owner.allowance_s_ + earned_s, max_allowance_s);
+            deadline_s_ = thread_time_s() + owner.allowance_s_;
+            owner.automaton.set_deadline(deadline_s_);
+        }
+        Timer(const Timer&) = delete;
+        ~Timer() { owner_.allowance_s_ = deadline_s_ - thread_time_s(); }
+
+    private:
+        CompiledConstraint& owner_;
+        double deadline_s_;
+    };
 
     // No Cursor outlives the next call.
     Cursor cursor_at(const Automaton::Stacks& stacks, PartialCharacter partial = {}) {
@@ -90,6 +111,8 @@ private:
     std::unordered_map<const Automaton::State*, TokenMask> masks_;
     std::vector<Token> may_trigger_;
     std::unordered_map<std::string, std::vector<Token>> breakers_;
+    double allowance_s_ = max_allowance_s;
+    Stopwatch since_top_up_;
 };
 
 std::shared_ptr<CompiledConstraint> Grammars::compile(Constraint constraint) {
@@ -105,25 +128,15 @@ std::shared_ptr<CompiledConstraint> Grammars::compile(Constraint constraint) {
 }
 
 GrammarMatcher::GrammarMatcher(Grammars& grammars, Constraint constraint, std::vector<Token> stop_tokens)
-    : compiled_(grammars.compile(std::move(constraint))),
-      stop_tokens_(std::move(stop_tokens)),
-      allowance_s_(max_allowance_s) {
+    : compiled_(grammars.compile(std::move(constraint))), stop_tokens_(std::move(stop_tokens)) {
     std::erase_if(stop_tokens_,
                   [&](Token token) { return token < 0 || token >= std::ssize(compiled_->pieces()); });
     if (compiled_->constraint.triggers.empty()) stacks_ = compiled_->automaton.start();
 }
 
-template <class Work>
-auto GrammarMatcher::timed(const Work& work) {
-    const double deadline_s = thread_time_s() + allowance_s_;
-    compiled_->automaton.set_deadline(deadline_s);
-    auto result = work();
-    allowance_s_ = deadline_s - thread_time_s();
-    return result;
-}
-
 std::vector<Token> GrammarMatcher::barred() {
-    std::vector<Token> tokens = timed([&] { return compiled_->breakers(trigger_start_); });
+    const CompiledConstraint::Timer timer(*compiled_);
+    std::vector<Token> tokens = compiled_->breakers(trigger_start_);
     if (compiled_->constraint.needs_trigger)
         tokens.insert(tokens.end(), stop_tokens_.begin(), stop_tokens_.end());
     return tokens;
@@ -131,7 +144,8 @@ std::vector<Token> GrammarMatcher::barred() {
 
 TokenMask GrammarMatcher::allowed() {
     const Automaton::Cursor cursor = compiled_->cursor_at(*stacks_, partial_);
-    TokenMask mask = timed([&] { return compiled_->allowed(cursor); });
+    const CompiledConstraint::Timer timer(*compiled_);
+    TokenMask mask = compiled_->allowed(cursor);
     const bool may_end = cursor.state->accepts && partial_.is_whole();
     for (const Token token : stop_tokens_) may_end ? mask.add(token) : mask.remove(token);
     if (std::ranges::all_of(mask.words, [](uint64_t word) { return word == 0; }))
@@ -141,7 +155,7 @@ TokenMask GrammarMatcher::allowed() {
 
 void GrammarMatcher::accept(Token token) {
     if (std::ranges::count(stop_tokens_, token) > 0) return;
-    allowance_s_ = std::min(allowance_s_ + allowance_per_token_s, max_allowance_s);
+    compiled_->count_token();
     std::string text = compiled_->pieces().at(token);
     if (is_free()) {
         text.insert(0, trigger_start_);
@@ -152,8 +166,8 @@ void GrammarMatcher::accept(Token token) {
         stacks_ = compiled_->automaton.start();
     }
     Automaton::Cursor cursor = compiled_->cursor_at(*stacks_, partial_);
-    if (!timed([&] { return compiled_->read(cursor, text); }))
-        throw bad_input("the answer has left its grammar");
+    const CompiledConstraint::Timer timer(*compiled_);
+    if (!compiled_->read(cursor, text)) throw bad_input("the answer has left its grammar");
     stacks_ = cursor.state->stacks;
     partial_ = cursor.partial;
     has_ended_ = !cursor.state->can_go_on();

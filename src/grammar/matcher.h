@@ -41,16 +41,12 @@ public:
     bool has_ended() const { return has_ended_; }
 
 private:
-    template <class Work>
-    auto timed(const Work& work);
-
     std::shared_ptr<CompiledConstraint> compiled_;
     std::vector<Token> stop_tokens_;
     std::string trigger_start_;  // the end of the free text, as far as a trigger may begin with it
     std::shared_ptr<const Automaton::Stacks> stacks_;
     PartialCharacter partial_;
     bool has_ended_ = false;
-    double allowance_s_;
 };
 
 }  // namespace inspan

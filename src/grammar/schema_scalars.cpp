@@ -8,6 +8,8 @@
 namespace inspan {
 namespace {
 
+// Pydantic allows a URL 2083 characters. A lower limit keeps answers valid, and the automaton small.
+constexpr int64_t longest_counted_format = 512;
 // Without `strict`, a long maxLength is not worth a large automaton.
 constexpr int64_t max_lenient_states = 2000;
 
@@ -99,17 +101,26 @@ std::string ScalarRules::spell(std::span<const Pattern> patterns, Counts length,
     return content == Language::any_text ? text_.string() : text_.string(languages, content);
 }
 
+// An automaton that counts has states for each length, and for each start of a closing mark.
+Counts ScalarRules::affordable(Counts length, std::span<const Pattern> patterns,
+                               std::optional<StringEnd> end) const {
+    if (length.most == unbounded) return length;
+    if (std::ranges::count(patterns, "format", &Pattern::keyword) > 0)
+        return {length.least, std::min(length.most, std::max(length.least, longest_counted_format))};
+    const bool needs_automaton = !patterns.empty() || end || !text_.escapes();
+    const int64_t states_each = end ? std::ssize(end->mark) : std::ssize(text_.quote());
+    if (needs_automaton && !reader_.is_strict() && length.most * states_each > max_lenient_states)
+        length.most = unbounded;
+    return length;
+}
+
 std::string ScalarRules::string(const SchemaCase& schema, std::optional<StringEnd> end) {
     std::vector<Pattern> all = patterns(schema);
-    Counts length = schema.counts(&Schema::length);
+    Counts length = affordable(schema.counts(&Schema::length), all, end);
     std::string key =
         fmt::format("string {}{} {} {} {:?}", text_.style_key(), reader_.is_strict(), length.least,
                     length.most, end ? fmt::format("{:?} {}", end->padding, end->mark) : "");
     for (const Pattern& pattern : all) key += fmt::format(" {:?}", pattern.text);
-    // An automaton that counts has states for each length, and for each start of a closing mark.
-    const int64_t marks = end ? std::ssize(end->mark) : text_.escapes() ? 0 : 5;
-    if (!reader_.is_strict() && (!all.empty() || marks > 0) && length.most > max_lenient_states / (1 + marks))
-        length.most = unbounded;
     return grammar_.once(key, [&] {
         // Where the automaton is too large, keywords go one by one.
         for (;;) {

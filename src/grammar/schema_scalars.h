@@ -28,6 +28,7 @@ private:
     };
 
     std::vector<Pattern> patterns(const SchemaCase& schema);
+    Counts affordable(Counts length, std::span<const Pattern> patterns, std::optional<StringEnd> end) const;
     // Leaves out what cannot be enforced.
     Language matching(Languages& languages, std::span<const Pattern> patterns, Counts length);
     std::string spell(std::span<const Pattern> patterns, Counts length, std::optional<StringEnd> end);

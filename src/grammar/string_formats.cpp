@@ -34,20 +34,23 @@ std::map<std::string, std::string, std::less<>> format_patterns() {
     const std::string atom = R"([\w!#$%&'*+/=?^`{|}~-]+)";
     const std::string byte = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
     const std::string path = R"(([\w.~!$&'()*+,;=:@/?-]|%[\da-fA-F]{2})*)";
-    const std::string uri = R"([a-z][a-z\d+.-]{0,31}:)" + path + "(#" + path + ")?";
-    const std::string reference = uri + "|(?![^/?#]*:)" + path + "(#" + path + ")?";
+    const std::string authority = R"(([\w.~!$&'()*+,;=:-]*@)?[\w.~-]*(:\d+)?)";
+    const std::string place = fmt::format("(//{0}([/?]{1})?|(?!//){1})(#{1})?", authority, path);
+    const std::string uri = R"([a-z][a-z\d+.-]{0,31}:)" + place;
+    // Six of these stay within a name's 253 characters.
+    const std::string short_label = R"([a-zA-Z\d]([a-zA-Z\d-]{0,39}[a-zA-Z\d])?)";
     std::map<std::string, std::string, std::less<>> patterns{
         {"date", date_pattern()},
         {"time", time},
         {"date-time", date_pattern() + "T" + time},
         {"duration", R"(P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()" + hours + ")?|" + hours + ")"},
         {"email", fmt::format(R"({0}(\.{0})*@({1}\.)+[a-zA-Z]{{2,}})", atom, label)},
-        {"hostname", fmt::format(R"({0}(\.{0})*)", label)},
+        {"hostname", fmt::format(R"((?!.*--){0}(\.{0}){{0,5}})", short_label)},
         {"ipv4", fmt::format(R"({0}(\.{0}){{3}})", byte)},
         {"ipv6", ipv6_pattern()},
         {"uri", uri},
         {"url", uri},
-        {"uri-reference", reference},
+        {"uri-reference", uri + "|(?![^/?#]*:)" + place},
         {"json-pointer", "(/([^/~]|~[01])*)*"},
         {"uuid", R"([\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12})"},
         {"base64", R"(([a-zA-Z\d+/]{4})*([a-zA-Z\d+/]{2}==|[a-zA-Z\d+/]{3}=)?)"},
