@@ -24,7 +24,7 @@ const std::string moving =
 class Boundaries : public testing::Test {
 protected:
     Boundaries() {
-        const ModelSpec spec = awkward_spec("llama", "F16");
+        const ModelSpec spec = family_spec("qwen3_5", "F16", {{"vocab_size", 330}});
         write_gguf(folder_ / "model.gguf", spec,
                    import_vocabulary(REFERENCE_FOLDER "/qwen2", spec.vocabulary),
                    [](TensorId, Range, std::byte*) {});

@@ -3,6 +3,8 @@
 #include "base/strings.h"
 #include "chat/chat.h"
 #include "chat/jinja/interpreter.h"
+#include "formats/gguf_writer.h"
+#include "server/prompter.h"
 #include "support/models.h"
 
 namespace inspan::test {
@@ -105,19 +107,22 @@ protected:
 };
 
 TEST_F(RecordedTemplates, RenderWhatTransformersDoes) {
+    const auto matches = [&](const ChatTemplate& chat_template, const OrderedJson& chat) {
+        if (chat["expected"] == false) return true;
+        Conversation conversation =
+            conversation_of(cases_["conversations"][chat["conversation"].get<std::string>()]);
+        conversation.variables = chat["variables"];
+        std::string text = "refused";
+        const std::string error =
+            error_of([&] { text = chat_template.render_as_given(conversation).bytes(); });
+        const std::string expected = chat["expected"].is_null() ? "refused" : chat["expected"];
+        EXPECT_EQ(text, expected) << chat["conversation"] << chat["variables"] << error;
+        return text == expected;
+    };
     int64_t equal = 0;
     for_each_template([&](const ChatTemplate& chat_template, const OrderedJson& chats) {
-        equal += std::ssize(chats) == std::ranges::count_if(chats, [&](const OrderedJson& chat) {
-                     Conversation conversation =
-                         conversation_of(cases_["conversations"][chat["conversation"].get<std::string>()]);
-                     conversation.variables = chat["variables"];
-                     std::string text = "refused";
-                     const std::string error =
-                         error_of([&] { text = chat_template.render_as_given(conversation).bytes(); });
-                     const std::string expected = chat["expected"].is_null() ? "refused" : chat["expected"];
-                     EXPECT_EQ(text, expected) << chat["conversation"] << chat["variables"] << error;
-                     return text == expected;
-                 });
+        equal +=
+            std::ranges::all_of(chats, [&](const OrderedJson& chat) { return matches(chat_template, chat); });
     });
     fmt::print("{} of {} templates render as in transformers\n", equal, cases_["templates"].size());
 }
@@ -129,6 +134,32 @@ TEST_F(RecordedTemplates, ShowAllOfAnAwkwardHistoryAsLiteralText) {
         for (int word = 1; word <= (has_tools ? 19 : 18); ++word)
             EXPECT_TRUE(text.bytes().find(fmt::format("W{:02}", word)) != std::string::npos) << word;
         EXPECT_THAT(upper(without_literals(text)), Not(HasSubstr("FOE")));
+    });
+}
+
+TEST_F(RecordedTemplates, ShowEveryMessageInWhateverOrder) {
+    for_each_chat_template([](const ChatTemplate& chat_template) {
+        constexpr std::array roles{"system", "user", "assistant", "tool", "call"};
+        for (uint64_t seed = 0; seed < 60; ++seed) {
+            Conversation chat{{{"user", "W0."}}};
+            std::string order;
+            for (const Token kind : random_tokens(seed % 8, roles.size(), seed)) {
+                const std::string word = fmt::format("W{}.", chat.messages.size());
+                chat.messages.push_back(kind == 4 ? calling({{word, "read", word}})
+                                                  : ChatMessage{roles[kind], word});
+                order += fmt::format(" {}", roles[kind]);
+            }
+            if (chat.messages.back().role == "assistant") chat.messages.push_back({"user", "Go on."});
+            const std::string text = chat_template.render(chat).bytes();
+            for (const ChatMessage& message : chat.messages) {
+                // Some templates have no place for text beside a call.
+                if (message.role == "assistant" && message.calls.empty() && order.find("call") != order.npos)
+                    continue;
+                ASSERT_THAT(text,
+                            HasSubstr(message.calls.empty() ? message.content : message.calls[0].arguments))
+                    << "user" << order;
+            }
+        }
     });
 }
 
@@ -149,9 +180,10 @@ TEST(ChatRepair, GivesEachCallItsOwnResultWhereOnlyOneIsTaken) {
                              calling({{"aaaaaaaaa", "f", "{}"}, {"a long id", "g", ""}}),
                              result("a long id", "G"),
                              result("aaaaaaaaa", "F")}};
-    EXPECT_THAT(reference_template("strict.jinja").render(chat).bytes(),
-                testing::MatchesRegex(R"(<s>\[USER]Go\[CALL]f#a{9}\{}\[RESULT]f#a{9}"F")"
-                                      R"(\[CALL]g#([0-9a-f]{9})\{}\[RESULT]g#\1"G"\[GO])"));
+    const std::string text = reference_template("strict.jinja").render(chat).bytes();
+    const std::string id = text.substr(text.find("g#") + 2, 9);
+    EXPECT_EQ(text, R"(<s>[USER]Go[CALL]f#aaaaaaaaa{}[RESULT]f#aaaaaaaaa"F"[CALL]g#)" + id + "{}[RESULT]g#" +
+                        id + R"("G"[GO])");
 }
 
 TEST(ChatRepair, KeepsEarlierTurnsAsTheyWere) {
@@ -159,7 +191,7 @@ TEST(ChatRepair, KeepsEarlierTurnsAsTheyWere) {
     Conversation chat = awkward_history("", true);
     std::string later = strict.render(chat).bytes();
     // Each prompt is what the conversation was before one of its answers.
-    for (; !chat.messages.empty();) {
+    while (!chat.messages.empty()) {
         const bool was_answer = chat.messages.back().role == "assistant";
         chat.messages.pop_back();
         if (!was_answer) continue;
@@ -190,6 +222,26 @@ TEST(ChatRepair, OnlyTheTagsThatOpenAnAnswerStayTokens) {
                              {"user", "b"},
                              {"assistant", "c<think>"}}};
     EXPECT_EQ(without_literals(joining.render(chat)), "_______|<think>_</think>________|_|________");
+}
+
+TEST(Prompter, UsesTheTemplateForToolsAndKeepsTextAsTextUnlessTold) {
+    const Folder folder;
+    std::filesystem::copy(REFERENCE_FOLDER "/qwen2/tokenizer.json", folder / "tokenizer.json");
+    const Json templates{{{"name", "tool_use"}, {"template", "{{ tools | tojson }}"}},
+                         {{"name", "default"}, {"template", "{{ messages[0].content }}</s>"}}};
+    write_text(folder / "tokenizer_config.json", dump_json({{"chat_template", templates}}));
+    const ModelSpec spec = awkward_spec("llama", "F16");
+    write_gguf(folder / "model.gguf", spec, import_vocabulary(folder / "", spec.vocabulary),
+               [](TensorId, Range, std::byte*) {});
+    const ModelFile model(folder / "model.gguf");
+    const Prompter prompter(model, "", 4096);
+    const Token end = prompter.encode("</s>", false, "").at(0);
+    const Conversation chat{{{"user", "a</s>b"}}};
+    EXPECT_EQ(prompter.detokenize(prompter.prompt(chat, {}).tokens), "a</s>b</s>");
+    EXPECT_EQ(std::ranges::count(prompter.prompt(chat, {}).tokens, end), 1);
+    EXPECT_EQ(std::ranges::count(Prompter(model, "", 4096, true).prompt(chat, {}).tokens, end), 2);
+    EXPECT_EQ(prompter.prompt({chat.messages, {{"f"}}}, {}).text,
+              R"([{"type": "function", "function": {"name": "f"}}])");
 }
 
 TEST(Jinja, LiteralBytesStaySoWhateverIsDoneToThem) {

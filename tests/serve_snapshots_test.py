@@ -62,7 +62,7 @@ def agent_turns():
         yield list(messages)
 
 
-# The template drops the reasoning of earlier questions, so a question parts far back from the prompt before it.
+# The template drops the reasoning of earlier questions, so a new one parts far back from the last prompt.
 @pytest.mark.parametrize("model", ["glm4_moe", "gemma3", "qwen3_5"])
 def test_each_turn_of_an_agent_reuses_what_it_repeats(model, tmp_path):
     folder = shutil.copytree(FAMILIES / model, tmp_path / model)

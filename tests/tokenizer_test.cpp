@@ -4,6 +4,7 @@
 #include <llama-cpp.h>
 
 #include "base/strings.h"
+#include "chat/chat.h"
 #include "formats/gguf_writer.h"
 #include "support/models.h"
 
@@ -40,7 +41,7 @@ void expect_as_recorded(const Tokenizer& tokenizer, const Json& expected) {
     for (const auto& [text, ids] : expected["ids"].items()) {
         EXPECT_EQ(Json(tokenizer.encode(text, false)), ids) << text;
         std::string decoded;
-        for (const Token token : ids) decoded += tokenizer.piece(token);
+        for (const Token token : ids) decoded += answer_piece(tokenizer, AnswerSyntax(""), token);
         EXPECT_EQ(decoded, text);
     }
     if (!expected.contains("stops")) return;

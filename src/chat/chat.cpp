@@ -87,10 +87,11 @@ ChatTemplate::ChatTemplate(std::string_view source, std::string start_text, std:
 MarkedText ChatTemplate::render(const Conversation& conversation) const {
     // No trial foresees every history, so a template that refuses one gets it again in plainer forms.
     TemplateTraits orderly = traits_;
-    orderly.any_order = orderly.late_system = orderly.several_systems = orderly.bare_tools = false;
+    orderly.any_order = orderly.lone_results = orderly.late_system = orderly.several_systems =
+        orderly.bare_tools = false;
     TemplateTraits without_tools = orderly;
     without_tools.tools = false;
-    TemplateTraits plain = without_tools;
+    TemplateTraits plain = orderly;
     plain.calls = plain.results = false;
     std::optional<Error> refusal;
     const Stopwatch elapsed;

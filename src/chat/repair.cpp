@@ -142,8 +142,17 @@ void fit_calls(Turn& turn, const TemplateTraits& traits, const AnswerSyntax& syn
     }
 }
 
-Turn result_as_question(const Turn& result) {
-    return {"user", "<tool_response>\n" + result.content + "\n</tool_response>"};
+bool awaits_result(const Turn& turn) {
+    return turn.role == "tool" || !turn.calls.empty();
+}
+
+void place_results(Turns& turns, const TemplateTraits& traits) {
+    bool is_awaited = false;
+    for (Turn& turn : turns) {
+        if (turn.role == "tool" && !(traits.results && (is_awaited || traits.lone_results)))
+            turn = {"user", "<tool_response>\n" + turn.content + "\n</tool_response>"};
+        is_awaited = awaits_result(turn);
+    }
 }
 
 // A question comes first, every call has a result, and questions and answers alternate around those.
@@ -151,11 +160,9 @@ Turns alternating(Turns given, const TemplateTraits& traits) {
     Turns turns;
     for (Turn& turn : given) {
         const std::string before = turns.empty() ? "system" : turns.back().role;
-        const bool is_awaited = !turns.empty() && (before == "tool" || !turns.back().calls.empty());
         if (turn.role == "assistant" && turn.content.empty() && turn.calls.empty()) continue;
-        if (turn.role == "tool" && !is_awaited) turn = result_as_question(turn);
         if (turn.role == "assistant" && before == "system") turns.push_back({"user"});
-        if (turn.role == "user" && is_awaited && traits.results) {
+        if (turn.role == "user" && traits.results && !turns.empty() && awaits_result(turns.back())) {
             if (before != "tool") {
                 const ToolCall call = turns.back().calls.back();
                 turns.push_back({.role = "tool", .call_id = call.id, .name = call.name});
@@ -191,9 +198,7 @@ std::vector<Turn> repaired_turns(const Conversation& conversation, const Templat
     if (!traits.tools && !conversation.tools.empty()) describe_tools(turns, conversation.tools, syntax);
     if (turns.empty()) return turns;
     turns = with_systems_placed(std::move(turns), traits);
-    for (Turn& turn : turns) {
-        if (turn.role == "tool" && !traits.results) turn = result_as_question(turn);
-    }
+    place_results(turns, traits);
     if (!traits.any_order) turns = alternating(std::move(turns), traits);
     if (traits.calls && !traits.several_calls) turns = with_single_calls(std::move(turns));
     for (Turn& turn : turns) fit_calls(turn, traits, syntax);

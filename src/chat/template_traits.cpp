@@ -76,7 +76,7 @@ private:
             traits_.short_ids = (form & 4) != 0;
             // A template that wants text, and prints a mapping, gives Python's quotes.
             const Messages messages{question_, calling_, result_};
-            if (shows(messages, "Qvalue") && !shows(messages, "{'qkey'")) return true;
+            if (shows(messages, "Qvalue") && !shows(messages, "{'qkey': 'Qvalue'")) return true;
         }
         return traits_.arguments_as_text = traits_.null_content = traits_.short_ids = false;
     }
@@ -99,6 +99,7 @@ private:
         traits_.results = shows({question_, calling_, result_}, result_.content);
         traits_.system_after_result = shows({system_, question_, calling_, result_}, system_.content);
 
+        traits_.lone_results = shows({question_, result_}, result_.content);
         traits_.unnamed_results = takes_unnamed_results();
 
         ChatMessage fuller = calling_;

@@ -23,6 +23,7 @@ struct TemplateTraits {
     bool calls_with_content_and_reasoning = true;
     bool results = true;
     bool unnamed_results = true;
+    bool lone_results = true;  // that follow no call
 
     // The form in which it takes tools and calls.
     bool tools_always_listed = false;  // no tools are an empty list, and not None

@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t margin_tokens = 2;
 // A snapshot so soon after another saves less than it costs.
 constexpr int64_t least_gap_tokens = 32;
+constexpr size_t longest_marker_start = 8;
 
 // The bytes, in whole characters, that the chat has in common with another. Asking the template itself also
 // covers those that drop old reasoning, or move the system prompt into the last message.
@@ -20,6 +21,12 @@ size_t common_bytes(const ChatTemplate& chat_template, const std::string& text, 
         return 0;
     }
     size_t bytes = std::ranges::mismatch(text, other_text.bytes()).in1 - text.begin();
+    // Two markers may begin alike, as <think> and <tool_call> do. That must not move the boundary.
+    const std::string_view tail = std::string_view(text).substr(bytes - std::min(bytes, longest_marker_start),
+                                                                std::min(bytes, longest_marker_start));
+    if (const size_t last = tail.find_last_of("<>[]");
+        last != tail.npos && (tail[last] == '<' || tail[last] == '['))
+        bytes -= tail.size() - last;
     while (bytes > 0 && bytes < text.size() && (text[bytes] & 0xC0) == 0x80) --bytes;
     return bytes;
 }

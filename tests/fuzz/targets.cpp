@@ -387,7 +387,7 @@ Seeds paste_seeds() {
 void read_template(std::string_view input) {
     using namespace jinja;
     const auto turn = [](const char* role, const char* text) {
-        return Dict{{"role", role}, {"content", text}};
+        return Dict{{"role", role}, {"content", MarkedText::literal(text)}};
     };
     const List messages{turn("system", " Be brief. "), turn("user", "é\n\"1\""),
                         turn("assistant", "<think>a</think>b"), turn("user", "")};
@@ -397,7 +397,12 @@ void read_template(std::string_view input) {
                          {"bos_token", "<s>"},
                          {"eos_token", "</s>"}};
     try {
-        render(parse(input), variables, 0.03);
+        const MarkedText text = render(parse(input), variables, 0.03);
+        size_t least = 0;
+        for (const auto [begin, end] : text.literals()) {
+            require(least <= begin && begin < end && end <= text.size(), "literal bytes lie within the text");
+            least = end + 1;
+        }
     } catch (const Error& error) {
         // So short a limit says more about the machine than about the template.
         if (!std::string_view(error.what()).ends_with("0.03 s")) throw;
@@ -406,7 +411,7 @@ void read_template(std::string_view input) {
 
 Seeds template_seeds() {
     Seeds seeds = seeds_in("template.txt");
-    for (const char* name : {"expressions.jinja", "reasoning.jinja", "whitespace.jinja"})
+    for (const char* name : {"agent.jinja", "expressions.jinja", "reasoning.jinja", "whitespace.jinja"})
         seeds[name] = load(reference / "templates" / name);
     return seeds;
 }

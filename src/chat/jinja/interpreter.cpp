@@ -28,17 +28,17 @@ struct Scope {
 
 enum class Flow { onward, next_item, leave_loop };
 
-Dict loop_variable(const List& items, int64_t index) {
+Value loop_field(std::string_view name, const List& items, int64_t index) {
     const int64_t size = std::ssize(items);
-    return {{"index0", index},
-            {"index", index + 1},
-            {"revindex0", size - index - 1},
-            {"revindex", size - index},
-            {"first", index == 0},
-            {"last", index + 1 == size},
-            {"length", size},
-            {"previtem", index > 0 ? items[index - 1] : Value()},
-            {"nextitem", index + 1 < size ? items[index + 1] : Value()}};
+    if (name == "index0") return index;
+    if (name == "index") return index + 1;
+    if (name == "revindex0") return size - index - 1;
+    if (name == "revindex") return size - index;
+    if (name == "first") return index == 0;
+    if (name == "last") return index + 1 == size;
+    if (name == "length") return size;
+    const int64_t neighbour = name == "previtem" ? index - 1 : index + 1;
+    return neighbour >= 0 && neighbour < size ? items[neighbour] : Value();
 }
 
 Value printed(const Value& value) {
@@ -140,7 +140,10 @@ private:
         const List& items = *chosen.as<List>();
         for (int64_t i = 0; i < std::ssize(items); ++i) {
             Scope pass{&scope};
-            if (!node.name.empty()) pass.variables[node.name] = loop_variable(items, i);
+            Dict fields;
+            for (const Value& name : *node.constant.as<List>())
+                fields.emplace_back(name, loop_field(name.text(), items, i));
+            if (!fields.empty()) pass.variables["loop"] = std::move(fields);
             assign(node.children[0], items[i], pass);
             if (execute(node.children[3], pass, text) == Flow::leave_loop) break;
         }

@@ -18,9 +18,13 @@ std::vector<Node> nodes(Nodes... each) {
     return all;
 }
 
-bool reads(const Node& node, std::string_view variable) {
-    return (node.kind == Kind::variable && node.name == variable) ||
-           std::ranges::any_of(node.children, [&](const Node& child) { return reads(child, variable); });
+// A lone `loop` may be passed on, and then any of its fields be read.
+bool reads_of_loop(const Node& node, const Value& field) {
+    const auto is_loop = [](const Node& each) { return each.kind == Kind::variable && each.name == "loop"; };
+    if (node.kind == Kind::item && is_loop(node.children[0]) && node.children[1].kind == Kind::constant)
+        return node.children[1].constant == field;
+    return is_loop(node) ||
+           std::ranges::any_of(node.children, [&](const Node& child) { return reads_of_loop(child, field); });
 }
 
 class Parser {
@@ -142,10 +146,16 @@ private:
         close();
         Node body = statements({"else", "endfor"});
         Node otherwise = name() == "else" ? block_until("endfor") : make(Kind::sequence, "");
-        const char* const title = reads(body, "loop") ? "loop" : "";
-        return make(Kind::loop, title,
-                    nodes(std::move(targets), std::move(iterable), std::move(condition), std::move(body),
-                          std::move(otherwise)));
+        List fields;
+        for (const char* field : {"index0", "index", "revindex0", "revindex", "first", "last", "length",
+                                  "previtem", "nextitem"}) {
+            if (reads_of_loop(body, field)) fields.emplace_back(field);
+        }
+        Node node = make(Kind::loop, "",
+                         nodes(std::move(targets), std::move(iterable), std::move(condition), std::move(body),
+                               std::move(otherwise)));
+        node.constant = std::move(fields);
+        return node;
     }
 
     Node assignment() {

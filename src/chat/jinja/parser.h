@@ -31,10 +31,10 @@ struct Node {
         conditional,  // condition, then, else; an expression or a statement
         sequence,     // statements; as an expression, what they print
         output,       // expression
-        loop,         // targets, iterable, condition, body, else; `name` is loop if the body reads that
-        assignment,   // target, value
-        macro,        // body, parameters
-        jump,         // `name` is break or continue
+        loop,        // targets, iterable, condition, body, else; `constant` lists the fields of `loop` in use
+        assignment,  // target, value
+        macro,       // body, parameters
+        jump,        // `name` is break or continue
     };
 
     Kind kind;

@@ -43,8 +43,13 @@ MarkedText quoted(const MarkedText& text) {
 }
 
 Value entry_of(const Dict& entries, const Value& key) {
-    const auto found = std::ranges::find_if(entries, [&](const auto& entry) { return entry.first == key; });
-    return found == entries.end() ? Value() : found->second;
+    const std::string* const name = key.as<std::string>();
+    Budget::check_time();
+    for (const auto& [known, value] : entries) {
+        const std::string* const known_name = known.as<std::string>();
+        if (name != nullptr ? known_name != nullptr && *known_name == *name : known == key) return value;
+    }
+    return {};
 }
 
 }  // namespace
@@ -61,7 +66,9 @@ Budget::~Budget() {
 }
 
 void Budget::check_time() {
-    if (budget == nullptr || seconds_on(CLOCK_MONOTONIC_COARSE) < budget->next_check_) return;
+    constexpr uint32_t checks_per_reading = 16;
+    if (budget == nullptr || ++budget->checks_ % checks_per_reading != 0) return;
+    if (seconds_on(CLOCK_MONOTONIC_COARSE) < budget->next_check_) return;
     const double left = budget->started_ + budget->seconds_ - seconds_on(CLOCK_THREAD_CPUTIME_ID);
     if (left <= 0) throw bad_input("it ran for longer than the limit of {} s", budget->seconds_);
     budget->next_check_ = seconds_on(CLOCK_MONOTONIC_COARSE) + left;

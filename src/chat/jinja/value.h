@@ -39,6 +39,7 @@ private:
     double seconds_;
     double started_;     // on the thread's own clock
     double next_check_;  // on the wall's, which is cheaper to read
+    uint32_t checks_ = 0;
     Bytes held_ = 0;
 };
 
