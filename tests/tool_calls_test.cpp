@@ -130,7 +130,7 @@ Turn render_turn(const ChatTemplate& chat, const CallSyntax& syntax, const ChatM
     size_t start = prompt.size();
     if (!all.starts_with(prompt)) {
         const size_t question = all.rfind("Question");
-        start = std::min(all.find("Thought", question), all.find("Saying", question));
+        start = std::min({all.size(), all.find("Thought", question), all.find("Saying", question)});
         for (const std::string& marker : syntax.markers())
             start = std::min(start, all.find(marker, question));
     }
@@ -154,16 +154,18 @@ void expect_calls(const ReadAnswer& answer, const std::vector<ToolCall>& calls) 
 // Whether the template writes content before calls in the same turn, and it is content there.
 bool takes_content(const ChatTemplate& chat, const CallSyntax& syntax) {
     const std::string text =
-        render_turn(chat, syntax, {"assistant", "Saying", "", {{"a1B2c3D4e", "edit_undo", "{}"}}}).answer;
+        render_turn(chat, syntax,
+                    {"assistant", "Saying", "", {{"a1B2c3D4e", "edit_undo", R"({"a": "</think>"})"}}})
+            .answer;
     return syntax.place != CallSyntax::Place::content_start && text.find("edit_undo") != std::string::npos &&
            text.find("Saying") < text.find("edit_undo") && text.find("analysis") == std::string::npos;
 }
 
-void check_round_trips(const std::string& source, uint64_t count) {
+void check_round_trips(const std::string& source) {
     const ChatTemplate chat(source, "<s>", "</s>");
     const CallSyntax& syntax = *recognize_call_syntax(source);
     const bool has_content = takes_content(chat, syntax);
-    for (uint64_t seed = 0; seed < count; ++seed) {
+    for (uint64_t seed = 0; seed < 24; ++seed) {
         std::mt19937_64 random(seed);
         ChatMessage message{"assistant", has_content && random() % 2 == 0 ? "Saying <b>\n\né" : "",
                             random() % 2 == 0 ? "Thought\n</b>." : ""};
@@ -175,7 +177,8 @@ void check_round_trips(const std::string& source, uint64_t count) {
         const AnswerRules rules{sample_tools(), is_forced ? ToolChoice::required : ToolChoice::automatic};
         const ReadAnswer answer = read_answer(chat.syntax().parser(prompt, rules), text, seed);
         expect_calls(answer, message.calls);
-        EXPECT_EQ(answer.content, message.content);
+        // Some templates put white space of their own before it.
+        EXPECT_EQ(answer.content.substr(answer.content.find_first_of(" \n") == 0 ? 1 : 0), message.content);
         EXPECT_EQ(answer.reasoning, text.find("Thought") == std::string::npos ? "" : message.reasoning);
         // Gemma 4's template prints Python's None, which is read but not sampled.
         if (seed % 3 == 0 && text.find(":None") == std::string::npos) {
@@ -208,7 +211,7 @@ protected:
 
 TEST_P(EachSyntax, GivesBackWhatItsTemplateRenders) {
     ASSERT_EQ(syntax.name(), GetParam());
-    check_round_trips(source, 24);
+    check_round_trips(source);
 }
 
 TEST_P(EachSyntax, NeverPassesOffACutCallAsWhole) {
@@ -336,7 +339,7 @@ TEST(Calls, RoundTripThroughAFolderOfTemplates) {
         std::cout << file.path().filename().string() << ": " << (name.empty() ? "none" : name) << '\n';
         if (name.empty()) continue;
         ++recognized;
-        check_round_trips(source, 24);
+        EXPECT_NO_THROW(check_round_trips(source));
     }
     EXPECT_GT(recognized, 0);
 }
@@ -378,7 +381,9 @@ TEST(Calls, RefusesWhatCannotBeWrittenOrEnforced) {
     EXPECT_THAT(error("{{ messages }}", {"f"}), HasSubstr("no syntax of tool calls"));
     EXPECT_THAT(error(tags, {"a>b"}), HasSubstr("'a>b'"));
     EXPECT_THAT(error(tags, {"f", "", dangling, true}), HasSubstr("#/none"));
-    EXPECT_EQ(error(tags, {"f", "", dangling}), "");
+    const Constraint lenient = AnswerSyntax(tags).constraint("", {{{"f", "", dangling}}});
+    EXPECT_TRUE(
+        constraint_admits(lenient, "<function=f><parameter=k>\n1\n</parameter></function></tool_call>"));
     EXPECT_THAT(error(tags, {"f", "", choice, true}), HasSubstr("'anyOf'"));
 }
 

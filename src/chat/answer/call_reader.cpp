@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
+
 namespace inspan {
 namespace {
 
@@ -14,11 +16,12 @@ bool may_be_other(std::string_view text, JsonTypes types) {
     return types != 0 && text.size() <= max_scalar_size;
 }
 
-// Empty unless all of the text is a value of one of these types.
+// For a text that may be another value: that value, or nothing.
 std::string as_other(const std::string& text, JsonTypes types) {
     for (const ValueWord& word : value_words)
         if (text == word.python && (types & word.type) != 0) return std::string(word.json);
-    if (text.empty() || text.front() <= ' ' || text.back() <= ' ') return "";
+    if (text.empty() || trim(text) != text) return "";
+    if (text.front() == '[' || text.front() == '{') return OrderedJson::accept(text) ? text : "";
     const OrderedJson value = OrderedJson::parse(text, nullptr, false);
     return !value.is_discarded() && (json_type_of(value) & types) != 0 ? text : "";
 }
