@@ -33,7 +33,7 @@ const std::vector<Tool>& sample_tools() {
 void expect_types_of_edit(Json arguments) {
     SCOPED_TRACE(arguments.dump());
     EXPECT_TRUE(arguments["text"].is_string());
-    EXPECT_TRUE(arguments["zip"].is_string() && arguments["zip"] != "");
+    EXPECT_TRUE(!arguments.value("zip", "").empty());
     EXPECT_TRUE(arguments["note"].is_string() || arguments["note"].is_null());
     EXPECT_GE(arguments.value("line", 1.0), 1);
     EXPECT_TRUE(arguments.value("force", Json(true)).is_boolean());

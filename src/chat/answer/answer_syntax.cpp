@@ -67,7 +67,7 @@ AnswerLayout AnswerSyntax::layout(std::string_view prompt, const AnswerRules& ru
     layout.is_shaped = !must_call && (rules.schema || !rules.grammar.empty());
     const bool has_headers = calls_ != nullptr && calls_->place == CallSyntax::Place::header;
     if (has_headers ||
-        (calls_ == nullptr && (prompt.ends_with(harmony_turn) || prompt.ends_with(harmony_final)))) {
+        (layout.calls == nullptr && (prompt.ends_with(harmony_turn) || prompt.ends_with(harmony_final)))) {
         layout.tags = &harmony_tags;
         if (layout.is_continued || prompt.ends_with(harmony_final))
             layout.start = AnswerLayout::Start::content;

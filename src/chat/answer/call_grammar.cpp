@@ -56,7 +56,8 @@ public:
             if (values.empty()) continue;
             const std::string one =
                 fmt::format("{} ({})", gbnf_literal(tags_.open.substr(1) + each->name), values);
-            rest = grammar_.rule("parameters", one + " " + rest + (each->required ? "" : " | " + rest));
+            rest =
+                grammar_.rule("parameters", fmt::format("({}){} {}", one, each->required ? "" : "?", rest));
         }
         return pattern_grammar(grammar_, "~<") + " " + rest;
     }

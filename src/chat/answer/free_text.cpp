@@ -23,6 +23,7 @@ std::string free_text_rule(Gbnf& grammar, std::span<const TextExit> exits, TextE
         return grammar.texts_of(languages.automaton(languages.all_of({texts, not_past})));
     };
     std::vector<std::string> choices;
+    choices.reserve(by_sequel.size() + 1);
     for (const auto& [then, markers] : by_sequel)
         choices.push_back(texts_of(languages.then(before, languages.any_of(markers))) + " " + then);
     if (end != TextEnd::at_exit) choices.push_back(texts_of(languages.other_than(marked)));
