@@ -211,8 +211,7 @@ TEST(ChatRepair, WritesToolsCallsAndResultsThatTheTemplateLeavesOut) {
     EXPECT_THAT(known.render(chat).bytes(),
                 testing::MatchesRegex(R"(\[system].*"description":"Does it.".*<tool_call>.*\[user]Go)"
                                       R"(\[assistant]<tool_call>.*"f".*"b": ?1, ?"a": ?2.*\[user].*Done.*)"));
-    EXPECT_THAT(error_of([&] { ChatTemplate(turns, "", "").render(chat); }),
-                HasSubstr("cannot be given 'tools'"));
+    EXPECT_EQ(ChatTemplate(turns, "", "").render(chat).bytes(), known.render(chat).bytes());
 }
 
 TEST(ChatRepair, OnlyTheTagsThatOpenAnAnswerStayTokens) {

@@ -82,6 +82,9 @@ ChatTemplate::ChatTemplate(std::string_view source, std::string start_text, std:
     traits_ = probe_template([&](const Conversation& conversation, const TemplateTraits& traits) {
         return run(conversation, traits, trial_seconds).bytes();
     });
+    // A model whose template knows nothing of tools is told of them, and of the most common syntax.
+    if (!traits_.tools && syntax_.name().empty())
+        syntax_ = AnswerSyntax(std::string(source) + "<tool_call></tool_call>");
 }
 
 MarkedText ChatTemplate::render(const Conversation& conversation) const {
