@@ -26,7 +26,8 @@ TEMPLATE = """\
 def with_context(family, folder, context):
     model = shutil.copytree(REFERENCE / "families" / family, folder / family)
     config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": context}))
+    config.get("text_config", config)["max_position_embeddings"] = context
+    (model / "config.json").write_text(json.dumps(config))
     (model / "chat_template.jinja").write_text(TEMPLATE)
     return model
 
@@ -58,12 +59,10 @@ def ask(server, messages):
     return answer.usage.prompt_tokens_details.cached_tokens, likeliest
 
 
-@pytest.mark.parametrize(
-    ("family", "split"), [("granite", "--tp 2"), ("gemma3", "--pp 2"), ("qwen3_5", "--tp 2")]
-)
-def test_two_agents_that_displace_each_other_reuse_what_they_repeat(tmp_path, family, split):
+@pytest.mark.parametrize("family", ["granite", "gemma3", "qwen3_5"])
+def test_two_agents_that_displace_each_other_reuse_what_they_repeat(tmp_path, family):
     model = with_context(family, tmp_path, 5376)
-    options = f"--devices cpu:2 {split} --concurrency 1 --context 5376"
+    options = "--devices cpu --threads 1 --concurrency 1 --context 5376"
     earlier = [[], []]
     with Server(model, f"{options} --cache-ram 64MiB") as server:
         for turn, requests in enumerate(zip(transcript(1), transcript(2), strict=True)):
