@@ -81,7 +81,7 @@ def test_each_turn_of_an_agent_reuses_what_it_repeats(model, tmp_path):
                 "tokens"
             ]
             answer = server.chat(
-                messages, tools=tools, max_tokens=12, seed=1, extra_body={"ignore_eos": True}
+                messages, tools=tools, max_tokens=40, seed=1, extra_body={"ignore_eos": True}
             )
             if repeated := len(os.path.commonprefix([before, tokens])):
                 shares.append(cached(answer) / repeated)
