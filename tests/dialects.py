@@ -59,7 +59,7 @@ PRICES = {"tea": "2", "cake": "40"}
 
 def shop_server(folder):
     model = write_scripted_model(folder / "shop", CHAINS, TEMPLATE)
-    return Server(model, f"--devices cpu --context {CONTEXT} --api-key {KEY}", key=KEY)
+    return Server(model, f"--devices cpu --threads 1 --context {CONTEXT} --api-key {KEY}", key=KEY)
 
 
 def chat_call(call_id, name, arguments):

@@ -21,6 +21,7 @@ from dialects import (
     read_events,
     shop_server,
 )
+from serving import POISON
 
 TOOLS = [{"name": "price", "description": PRICE["description"], "input_schema": ITEM}]
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -166,8 +167,8 @@ def test_tool_choice(client):
     assert names("shop", {"type": "auto"}) == ["price", "price"]
     assert names("shop", {"type": "auto", "disable_parallel_tool_use": True}) == ["price"]
     assert names("shop", {"type": "none"}) == []
-    assert set(names("hello", {"type": "any"})) == {"clock"}
-    assert set(names("hello", {"type": "tool", "name": "clock"})) == {"clock"}
+    assert set(names("shop", {"type": "any"})) == {"clock"}
+    assert set(names("shop", {"type": "tool", "name": "clock"})) == {"clock"}
 
 
 def test_output_fits_a_format(client):
@@ -176,10 +177,8 @@ def test_output_fits_a_format(client):
 
     assert client.messages.parse(**request("record", output_format=Bill)).parsed_output == Bill(total=42)
     only = {"type": "json_schema", "schema": {"enum": ["yes"]}}
-    assert (
-        json.loads(client.messages.create(**request("hi", output_config={"format": only})).content[0].text)
-        == "yes"
-    )
+    message = client.messages.create(**request("shop", output_config={"format": only}))
+    assert json.loads(message.content[-1].text) == "yes"
 
 
 def test_names_the_stop_sequence(ask):
@@ -281,7 +280,7 @@ def test_tools_may_come_and_go(server):
     }
     expected = chat_prompt(server, [user("hello"), news], [PRICE])
     search = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
-    assert prompt_of(server, history, tools=[search, clock]) == expected
+    assert prompt_of(server, history, tools=[search, clock, TOOLS[0] | {"description": "Old"}]) == expected
 
 
 def test_the_model_is_told_of_an_image_that_a_tool_returned(server):
@@ -298,7 +297,7 @@ def test_a_full_context(client):
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 4095 maximum"):
         client.messages.create(**request("x " * CONTEXT, stream=True))
     assert client.messages.count_tokens(model="any", messages=[user("x " * CONTEXT)]).input_tokens > CONTEXT
-    message = client.messages.create(**request("loop", max_tokens=128000))
+    message = client.messages.create(**request("loop", system="x" * (CONTEXT - 100), max_tokens=128000))
     usage = message.usage
     assert message.stop_reason == "max_tokens"
     assert usage.input_tokens + usage.cache_read_input_tokens + usage.output_tokens == CONTEXT
@@ -323,6 +322,17 @@ def test_refusals_name_the_cause(server, options, cause):
     error = ErrorResponse.model_validate(response.json(), strict=True, extra="forbid").error
     assert (response.status_code, error.type) == (400, "invalid_request_error")
     assert cause in error.message
+
+
+def test_a_failure_is_the_streams_last_event(client):
+    with pytest.raises(anthropic.APIStatusError) as failure:
+        list(
+            client.messages.create(
+                **request([user("a"), {"role": "assistant", "content": POISON}], stream=True)
+            )
+        )
+    assert failure.value.status_code == 200
+    assert ErrorResponse.model_validate(failure.value.body).error.type == "api_error"
 
 
 def test_errors_before_the_body_is_read_have_the_same_shape(server, client):

@@ -20,6 +20,7 @@ from dialects import (
     shop_server,
 )
 from openai.types.responses import Response, ResponseStreamEvent
+from serving import POISON
 
 TOOLS = [{"type": "function", **PRICE}]
 NAMESPACE = {"type": "namespace", "name": "mcp__shop", "description": "A shop", "tools": TOOLS}
@@ -161,9 +162,9 @@ def test_tool_choice(responses):
     named = {"type": "function", "name": "clock"}
     assert names("shop", parallel_tool_calls=False) == ["price"]
     assert names("shop", tool_choice="none") == []
-    assert set(names("hello", tool_choice=named)) == {"clock"}
+    assert set(names("shop", tool_choice=named)) == {"clock"}
     assert set(
-        names("hello", tool_choice={"type": "allowed_tools", "mode": "required", "tools": [named]})
+        names("shop", tool_choice={"type": "allowed_tools", "mode": "required", "tools": [named]})
     ) == {"clock"}
 
 
@@ -173,7 +174,7 @@ def test_output_fits_a_format(responses):
 
     assert responses.parse(model="any", input="record", text_format=Bill).output_parsed == Bill(total=42)
     only = {"type": "json_schema", "name": "only", "schema": {"enum": ["yes"]}}
-    assert json.loads(responses.create(model="any", input="hi", text={"format": only}).output_text) == "yes"
+    assert json.loads(responses.create(model="any", input="shop", text={"format": only}).output_text) == "yes"
 
 
 def test_a_call_comes_back_with_its_namespace(ask):
@@ -282,3 +283,12 @@ def test_refusals_name_the_cause(responses, options, parameter, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         responses.create(**{"model": "any", "input": "hello"} | options)
     assert refusal.value.param.startswith(parameter)
+
+
+def test_a_failure_is_the_streams_last_event(server):
+    last = events_of(server, input=POISON)[-1]
+    assert (last.type, last.response.status, last.response.error.code) == (
+        "response.failed",
+        "failed",
+        "server_error",
+    )

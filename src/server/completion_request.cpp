@@ -37,10 +37,10 @@ Constraint text_constraint(const AnswerRules& rules) {
 
 }  // namespace
 
-CompletionRequest prepare_chat(const ChatRequest& chat, const Prompter& prompter) {
+CompletionRequest prepare_chat(const ChatRequest& chat, const Prompter& prompter, const std::string& field) {
     AnswerRules rules = chat.rules;
     if (chat.conversation.continues_last) rules.continued = chat.conversation.messages.back().content;
-    ChatPrompt prompt = prompter.prompt(chat.conversation, rules);
+    ChatPrompt prompt = prompter.prompt(chat.conversation, rules, field);
     const AnswerSyntax& syntax = prompter.syntax();
     Request request = shared_request(chat, syntax.constraint(prompt.text, rules), prompter);
     request.prompt = std::move(prompt.tokens);

@@ -29,7 +29,8 @@ struct CompletionRequest {
 };
 
 // Throws if the prompt does not fit, with the code context_length_exceeded, or if a schema is at fault.
-CompletionRequest prepare_chat(const ChatRequest& chat, const Prompter& prompter);
+CompletionRequest prepare_chat(const ChatRequest& chat, const Prompter& prompter,
+                               const std::string& field = "messages");
 CompletionRequest prepare_text(const TextRequest& text, const Prompter& prompter);
 
 }  // namespace inspan

@@ -1,5 +1,6 @@
 #include "server/api/anthropic_request.h"
 
+#include <map>
 #include <set>
 
 #include "server/api/history.h"
@@ -69,7 +70,7 @@ public:
         read_sampling(body_, prompter, request_);
         request_.max_tokens = read_max_tokens(body_["max_tokens"], INT32_MAX, 0);
         request_.rules.stops = read_stops(body_["stop_sequences"]);
-        for (const Field& tool : body_["tools"].items()) add_tool(tool);
+        for (const Field& tool : body_["tools"].items()) add_tool(tool, false);
         read_output_settings();
         read_messages();
         std::erase_if(tools_, [&](const Tool& tool) { return removed_.contains(tool.name); });
@@ -82,7 +83,7 @@ public:
 private:
     std::vector<ChatMessage>& messages() { return request_.conversation.messages; }
 
-    void add_tool(const Field& tool) {
+    void add_tool(const Field& tool, bool may_replace) {
         const std::string type = tool["type"].text("custom");
         // Deferred tools are shown from the start, so there are none to search for.
         if (type.starts_with("tool_search_tool_")) return;
@@ -90,13 +91,20 @@ private:
         // hits.
         if (type != "custom")
             throw tool.unsupported(fmt::format("tools of the type '{:.40}', only your own", type));
-        tools_.push_back(read_tool(tool, "input_schema"));
+        Tool defined = read_tool(tool, "input_schema");
+        const auto [place, is_new] = places_.try_emplace(defined.name, tools_.size());
+        if (is_new || !may_replace)
+            tools_.push_back(std::move(defined));
+        else
+            tools_[place->second] = std::move(defined);
     }
 
     void read_output_settings() {
         const Field thinking = body_["thinking"];
-        if (thinking)
-            thinking_.enabled = thinking["type"].one_of({"enabled", "adaptive", "disabled"}) != "disabled";
+        if (thinking) {
+            thinking_.enabled =
+                thinking["type"].one_of({"enabled", "adaptive", "between_tools", "disabled"}) != "disabled";
+        }
         if (thinking["budget_tokens"]) thinking_.budget = thinking["budget_tokens"].whole(0, INT32_MAX);
         const Field config = body_["output_config"];
         thinking_.effort = config["effort"].text("");
@@ -125,7 +133,7 @@ private:
         for (const Field& message : body_["messages"].items()) {
             const std::string role = message["role"].one_of({"user", "assistant", "system"});
             const Field content = message["content"];
-            thinking_.effort = message["output_config"]["effort"].text(thinking_.effort);
+            if (const Field effort = message["output_config"]["effort"]) thinking_.effort = effort.text();
             if (content.json().is_array())
                 read_blocks(role, content);
             else
@@ -175,7 +183,7 @@ private:
     // Returns what the model is told.
     std::string change_tools(const Field& tool, bool adds) {
         const Field definition = tool["definition"];
-        if (definition) add_tool(definition);
+        if (definition) add_tool(definition, true);
         const std::string name = (definition ? definition : tool)["name"].text();
         if (adds)
             removed_.erase(name);
@@ -188,6 +196,7 @@ private:
     ChatRequest request_;
     Thinking thinking_;
     std::vector<Tool> tools_;
+    std::map<std::string, size_t> places_;  // in tools_
     std::set<std::string> removed_;
 };
 

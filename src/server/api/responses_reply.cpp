@@ -91,10 +91,12 @@ public:
         return event(response["status"].get<std::string>(), {{"response", response}});
     }
 
-    std::string failure(const Generation& generation, const ApiError& error) override {
-        OrderedJson response = whole(generation);
+    std::string failure(const Generation&, const ApiError& error) override {
+        // Clients try again after the first, but not after the second.
+        const char* code = error.status() >= 500 ? "server_error" : "invalid_prompt";
+        OrderedJson response = settings_;
         response.update({{"status", "failed"},
-                         {"error", {{"code", "server_error"}, {"message", error.what()}}},
+                         {"error", {{"code", code}, {"message", error.what()}}},
                          {"output", OrderedJson::array()}});
         return event("failed", {{"response", std::move(response)}});
     }
@@ -229,7 +231,7 @@ private:
 
 HttpResponse post_responses(const Exchange& exchange) {
     ResponsesRequest request = read_responses_request(exchange.body, exchange.prompter);
-    return respond(exchange, prepare_chat(request.chat, exchange.prompter),
+    return respond(exchange, prepare_chat(request.chat, exchange.prompter, "input"),
                    std::make_shared<ResponsesReply>(response_settings(exchange.body, exchange.model),
                                                     std::move(request.tools)));
 }
