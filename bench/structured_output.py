@@ -9,6 +9,7 @@ not seen. Runs alternate, because a shared machine drifts; each ratio is the med
 import argparse
 import json
 import math
+import os
 import random
 import shutil
 import statistics
@@ -80,14 +81,15 @@ def rate(server: Server, tokens: int, seed: int, schema: Any, sampling: dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="a tokenizer.json")
-    parser.add_argument("--placement", default="--devices cpu --quant Q8_0")
+    parser.add_argument("--placement", default="--devices cpu --context 1024")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), arguments.tokenizer, arguments.layers)
-        with serve(folder, arguments.placement) as server:
+        os.environ["INSPAN_CACHE"] = folder
+        with serve(f"{folder}:Q8_0", arguments.placement) as server:
             for way, sampling in SAMPLINGS.items():
                 kinds = {"free": None} | SCHEMAS
                 rounds = [

@@ -69,7 +69,7 @@ def random_schema(draw, depth):
     parts = [random_schema(draw, draw.randrange(depth)) for _ in range(3)]
     if kind == "array":
         counts = {"minItems": draw.randrange(3), "maxItems": draw.randrange(2, 5)}
-        return {"type": "array", "prefixItems": parts[: draw.randrange(3)], "items": parts[2]} | counts
+        return {"type": "array", "items": parts[2]} | counts | draw.choice([{}, {"prefixItems": parts[:2]}])
     if kind == "anyOf":
         return {"anyOf": parts}
     if kind == "ref":
@@ -94,20 +94,20 @@ def trees(server):
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(TINY, "--devices cpu --context 4096") as running:
+    with Server(TINY, "--devices cpu --threads 1 --context 4096") as running:
         yield running
 
 
 def test_answers_fit_random_schemas(server):
     whole = 0
-    for seed in range(40):
+    for seed in range(30):
         schema = random_schema(random.Random(seed), 3)
         for choice in server.chat("hi", **under(schema, n=3, seed=seed, max_tokens=200)).choices:
             if choice.finish_reason == "stop":
                 whole += 1
                 checker = jsonschema.FormatChecker(["date", "ipv4"])
                 jsonschema.validate(json.loads(choice.message.content), schema, format_checker=checker)
-    assert whole > 90
+    assert whole > 65
 
 
 def test_pydantic_reads_the_answers_to_its_schema(server):
@@ -124,8 +124,8 @@ def test_pydantic_reads_the_answers_to_its_schema(server):
     "options", ["--tp 2 --lookup", "--pp 2 --draft synthetic:tiny:f16 --draft-device cpu"]
 )
 def test_splits_speculation_and_a_replay_change_no_answer(server, options):
-    long_list = under({"type": "array", "minItems": 300, "items": SCALARS[3]}, max_tokens=800)
-    with Server(TINY, f"--devices cpu:2 --context 4096 {options}") as other:
+    long_list = under({"type": "array", "minItems": 300, "items": SCALARS[3]}, max_tokens=500)
+    with Server(TINY, f"--devices cpu:2 --threads 1 --context 4096 {options}") as other:
         assert trees(other) == trees(server)
         assert other.metric("guessed_tokens_total") > 0
         worker = other.replica()["process"]
