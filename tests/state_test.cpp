@@ -158,7 +158,7 @@ protected:
     }
 
     void expect_scores(const Answer& scored, const std::vector<Token>& prompt) const {
-        const Logits expected = reference_logits(path, prompt, std::ssize(prompt)).logits;
+        const Logits expected = reference_logits(path, prompt, std::ssize(prompt)).rows;
         ASSERT_EQ(scored.scores.tokens.size(), prompt.size() - 1);
         for (size_t i = 0; i + 1 < prompt.size(); ++i) {
             double sum = 0;
