@@ -20,6 +20,8 @@ TASK = (
     "Read the file order.txt. When you have its text, write the name of the city in it to the file city.txt."
 )
 CITY = "Trondheim"
+# The library keeps its own setting for the temperature out of Anthropic's dialect.
+SETTINGS = {"extra_body": {"temperature": 0}, "max_tokens": 2000, "parallel_tool_calls": False}
 
 
 def models(address):
@@ -41,7 +43,7 @@ async def run_task(model, streams):
     """Returns whether it was done, and an account of the run."""
     files = {"order.txt": f"Send 3 kettles to Ingrid Dahl in {CITY}."}
     calls = []
-    agent = Agent(model, model_settings={"temperature": 0, "max_tokens": 2000, "parallel_tool_calls": False})
+    agent = Agent(model, model_settings=SETTINGS)
 
     @agent.tool_plain
     def read_file(path: str) -> str:
