@@ -186,6 +186,20 @@ def test_tokens_in_the_forms_of_vllm_and_llama_cpp(tiny):
     assert tiny.http.get("/models").json()["data"][0]["context_length"] == 512
 
 
+def test_a_template_that_knows_no_tools_still_gives_calls(tiny):
+    tools = [{"type": "function", "function": {"name": "f", "description": "Counts."}}]
+    call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": "42"},
+    ]
+    assert re.search(r"Counts\..*Go.*<tool_call>.*42", tiny.prompt(messages, tools=tools), re.S)
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1}
+    (made,) = tiny.chat(messages[:1], **options).choices[0].message.tool_calls
+    assert (made.function.name, json.loads(made.function.arguments)) == ("f", {})
+
+
 def test_json_mode(tiny, scripted):
     # A random model needs some encouragement to end its strings.
     bias = {3 + ord(character): 4 for character in '"}]'}
@@ -257,7 +271,6 @@ def test_many_clients_at_once(scripted):
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 REFUSALS = [
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, None, "template"),
     ({"tool_choice": "required"}, "tool_choice", "tools"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "image_url"),
     ({"messages": [{"role": "function", "content": "4"}]}, "messages[0]", "tool_calls"),

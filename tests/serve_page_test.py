@@ -38,7 +38,8 @@ def test_works_behind_a_reverse_proxy_with_no_key(browser, tmp_path):
     class Proxy(BaseHTTPRequestHandler):
         def forward(self):
             # Browsers send Sec-Fetch-Site only to secure addresses, which those of a home network are not.
-            headers = {k: v for k, v in self.headers.items() if k not in ("Host", "Sec-Fetch-Site")}
+            dropped = ("Host", "Sec-Fetch-Site", "Accept-Encoding")
+            headers = {name: value for name, value in self.headers.items() if name not in dropped}
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             answer = behind.http.request(
                 self.command, self.path.removeprefix("/llm"), headers=headers, content=body

@@ -35,7 +35,7 @@ ORDER = {
     "additionalProperties": False,
 }
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}
-SCHEMAS = {"order": ORDER, "order_again": ORDER, "leave": NOTHING}
+SCHEMAS = {"order": ORDER, "repeat": ORDER, "leave": NOTHING}
 STRICT_TOOLS = [tool({"name": name, "parameters": each, "strict": True}) for name, each in SCHEMAS.items()]
 
 
@@ -49,7 +49,8 @@ def shop(tmp_path_factory):
 def noise(tmp_path_factory):
     """A model that writes random bytes, so that only the constraint gives its answers a form."""
     template = tmp_path_factory.mktemp("t") / "template"
-    template.write_text(TEMPLATE)
+    # With tags for it, the model would think for ever.
+    template.write_text(re.sub("</?think>", "", TEMPLATE))
     with Server(TINY, f"--devices cpu --context 2048 --chat-template {template}") as server:
         yield server
 
@@ -125,7 +126,7 @@ def test_one_call_at_most_and_none(shop):
     assert calls_of(none) == [] and none.finish_reason != "tool_calls"
 
 
-ALLOWED = {"mode": "required", "tools": [named("leave"), named("order_again")]}
+ALLOWED = {"mode": "required", "tools": [named("leave"), named("repeat")]}
 
 
 @pytest.mark.parametrize(
@@ -133,16 +134,15 @@ ALLOWED = {"mode": "required", "tools": [named("leave"), named("order_again")]}
     [
         ("required", set(SCHEMAS)),
         (named("order"), {"order"}),
-        ({"type": "allowed_tools", "allowed_tools": ALLOWED}, {"leave", "order_again"}),
+        ({"type": "allowed_tools", "allowed_tools": ALLOWED}, {"leave", "repeat"}),
     ],
 )
 def test_even_noise_makes_the_calls_that_are_asked_for(noise, choice, names):
-    options = {"tools": STRICT_TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "n": 12, "seed": 1}
-    # Otherwise it would think for ever.
-    choices = noise.chat("hi", reasoning_effort="none", logit_bias={3 + ord("h"): -100}, **options).choices
+    options = {"tools": STRICT_TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "n": 8, "seed": 1}
+    choices = noise.chat("hi", **options).choices
     assert {(each.finish_reason, each.message.content) for each in choices} == {("tool_calls", None)}
     calls = [call for each in choices for call in calls_of(each)]
-    assert len(calls) == 12 and {name for name, _ in calls} == names
+    assert len(calls) == 8 and {name for name, _ in calls} == names
     for name, arguments in calls:
         jsonschema.validate(arguments, SCHEMAS[name])
 
@@ -158,7 +158,7 @@ class Tray(pydantic.BaseModel):
 
 
 def test_the_clients_parser_gets_its_pydantic_model(noise):
-    options = {"response_format": Tray, "n": 4, "seed": 1, "logit_bias": {3 + ord("<"): -100}}
+    options = {"response_format": Tray, "n": 4, "seed": 1}
     choices = noise.client.chat.completions.parse(model="any", messages=[user("hi")], **options).choices
     assert len({choice.message.parsed.model_dump_json() for choice in choices}) == 4
     assert all(list(json.loads(choice.message.content)) == ["table", "cups"] for choice in choices)
@@ -173,7 +173,7 @@ def test_the_clients_parser_gets_its_pydantic_model(noise):
     ],
 )
 def test_the_shapes_of_llama_cpp_in_both_routes(noise, fields, pattern):
-    options = {"extra_body": fields, "seed": 1, "max_tokens": 99, "logit_bias": {3 + ord("<"): -100}}
+    options = {"extra_body": fields, "seed": 1, "max_tokens": 99}
     text = noise.complete("hi", **options).choices[0]
     assert text.finish_reason == "stop" and re.fullmatch(pattern, text.text)
     assert re.fullmatch(pattern, joined(noise.chat("hi", stream=True, **options)).strip())

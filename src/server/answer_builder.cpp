@@ -42,6 +42,7 @@ Delta AnswerBuilder::add(Output output) {
     release_scores(delta);
     answer_.stop_string = parser_.stop();
     if (output.finish == Finish::not_yet && answer_.stop_string.empty()) return delta;
+    if (answer_.stop_string.empty()) close_content(delta);
     end_part(delta);
     answer_.ending = ending(output.finish);
     return delta;
@@ -50,6 +51,8 @@ Delta AnswerBuilder::add(Output output) {
 void AnswerBuilder::take(AnswerEvent event, Delta& delta) {
     using enum AnswerEvent::Kind;
     const int64_t new_tokens = tokens_ - std::exchange(shown_tokens_, tokens_);
+    const auto offset = static_cast<int64_t>(event.offset);
+    if (event.kind != content || offset != content_.end) close_content(delta);
     if (event.kind == call)
         return begin_part({AnswerPart::Kind::call, "", event.text, random_id(9), false}, delta);
     if (event.kind == arguments) return extend_part(std::move(event.text), delta);
@@ -61,7 +64,6 @@ void AnswerBuilder::take(AnswerEvent event, Delta& delta) {
     if (event.kind == reasoning) {
         reasoning_tokens_ += new_tokens;
     } else {
-        const auto offset = static_cast<int64_t>(event.offset);
         content_ = {offset == content_.end ? content_.begin : offset, offset + std::ssize(event.text)};
         release_scores(delta);
     }
@@ -90,12 +92,22 @@ void AnswerBuilder::extend_part(std::string text, Delta& delta) {
 
 // A token is reported once its last byte is out as content, so that no stop string leaks this way either.
 void AnswerBuilder::release_scores(Delta& delta) {
-    for (; !unreleased_.empty() && unreleased_.front().bytes.end <= content_.end; unreleased_.pop_front()) {
-        auto& [token, bytes] = unreleased_.front();
-        if (bytes.end <= content_.begin && bytes.begin < content_.begin) continue;
-        answer_.scored.push_back(token);
-        delta.scored.push_back(std::move(token));
+    while (!unreleased_.empty() && unreleased_.front().bytes.end <= content_.end) {
+        const Range bytes = unreleased_.front().bytes;
+        bytes.end <= content_.begin&& bytes.begin < content_.begin ? unreleased_.pop_front()
+                                                                   : report_oldest(delta);
     }
+}
+
+// The content's last token may go on with the spaces before a marker, as ".\n\n" does.
+void AnswerBuilder::close_content(Delta& delta) {
+    if (!unreleased_.empty() && unreleased_.front().bytes.begin < content_.end) report_oldest(delta);
+}
+
+void AnswerBuilder::report_oldest(Delta& delta) {
+    answer_.scored.push_back(unreleased_.front().token);
+    delta.scored.push_back(std::move(unreleased_.front().token));
+    unreleased_.pop_front();
 }
 
 Ending AnswerBuilder::ending(Finish finish) const {

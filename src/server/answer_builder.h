@@ -32,6 +32,8 @@ private:
     void end_part(Delta& delta);
     void extend_part(std::string text, Delta& delta);
     void release_scores(Delta& delta);
+    void close_content(Delta& delta);
+    void report_oldest(Delta& delta);
     Ending ending(Finish finish) const;
 
     AnswerParser parser_;

@@ -6,6 +6,9 @@
 namespace inspan {
 namespace {
 
+// Each token's text takes some hundred bytes while the answer is built.
+constexpr size_t max_spelt_tokens = 1 << 18;
+
 // vLLM calls the text `prompt` and adds the start token. llama.cpp calls it `content` and does not.
 std::vector<Token> tokens_asked_for(const Field& body, const Prompter& prompter) {
     if (body["messages"]) {
@@ -39,7 +42,12 @@ HttpResponse post_tokenize(const Exchange& exchange) {
     const bool with_texts = body["return_token_strs"].flag();
     OrderedJson tokens = OrderedJson::array();
     OrderedJson texts = with_texts ? OrderedJson::array() : OrderedJson();
-    for (const Token token : tokens_asked_for(body, prompter)) {
+    const std::vector<Token> ids = tokens_asked_for(body, prompter);
+    if ((with_pieces || with_texts) && ids.size() > max_spelt_tokens) {
+        throw body[with_pieces ? "with_pieces" : "return_token_strs"].invalid(
+            fmt::format("false for a text of more than {} tokens", max_spelt_tokens));
+    }
+    for (const Token token : ids) {
         if (with_texts) texts.push_back(token_text(spelt_token(token, prompter)));
         if (!with_pieces) {
             tokens.push_back(token);
