@@ -122,7 +122,7 @@ TEST_P(AddedTokens, ThatMarkStructureAreNotFoundInLiteralText) {
     };
     for (const std::string& spelling : std::span(added_).first(5)) {
         // Wholly literal, and completed by the template's own text.
-        for (const MarkedText& inner : {MarkedText::literal("the " + spelling + " sky" + spelling),
+        for (const MarkedText& inner : {MarkedText::literal(fmt::format("the {0} sky{0}", spelling)),
                                         spelling.substr(0, 1) + MarkedText::literal(spelling.substr(1))}) {
             const MarkedText text = "[GO]" + inner + "[GO]";
             const std::vector<Token> tokens = tokenizer.encode(text, false);

@@ -18,7 +18,7 @@ void add_paragraph(MarkedText& text, const MarkedText& more) {
 // Clients that know no field for reasoning send it back where the model wrote it, at the start of its answer.
 // Those two tags were the model's tokens, and stay so.
 MarkedText answer_content(const std::string& text) {
-    const MarkedText whole = MarkedText::literal(text);
+    MarkedText whole = MarkedText::literal(text);
     const size_t begin = std::min(text.find_first_not_of(" \n"), text.size());
     for (const auto& [start, end] :
          {std::pair<std::string, std::string>{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}}) {
