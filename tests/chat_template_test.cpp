@@ -59,6 +59,8 @@ Conversation awkward_history(const std::string& extra, bool has_tools) {
          {"user", "W10" + extra},
          calling({{"", "read", R"({"path": "W11)" + extra}}),
          result("", "W12" + extra),
+         {"assistant", "", "Cut off"},
+         {"user", "Go on"},
          {"assistant", "W13" + extra},
          {"system", "W14" + extra},
          {"user", "W15" + extra},

@@ -160,7 +160,8 @@ Turns alternating(Turns given, const TemplateTraits& traits) {
     Turns turns;
     for (Turn& turn : given) {
         const std::string before = turns.empty() ? "system" : turns.back().role;
-        if (turn.role == "assistant" && turn.content.empty() && turn.calls.empty()) continue;
+        // Mistral's refuses an empty answer, which is what one that was cut off in its reasoning leaves.
+        if (turn.role == "assistant" && turn.content.empty() && turn.calls.empty()) turn.content = " ";
         if (turn.role == "assistant" && before == "system") turns.push_back({"user"});
         if (turn.role == "user" && traits.results && !turns.empty() && awaits_result(turns.back())) {
             if (before != "tool") {
