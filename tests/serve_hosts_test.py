@@ -28,13 +28,17 @@ def visiting(hosts, name):
             assert libc.setns(home.fileno(), 0) == 0
 
 
-@pytest.mark.parametrize("split", ["--dp 2", "--pp 2 --lookup"])
-def test_answers_outlive_the_worker_of_another_host(split):
+@pytest.mark.parametrize(
+    ("split", "grammar"), [("--dp 2", None), ("--pp 2 --lookup", 'root ::= ([a-f]{3} " ")+')]
+)
+def test_answers_outlive_the_worker_of_another_host(split, grammar):
+    options = SAMPLED | {"extra_body": {"ignore_eos": True, "grammar": grammar}}
     with Hosts() as hosts, visiting(hosts, "a"):
         with Server(TINY, f"--devices cpu --hosts a,b --ssh {hosts.ssh} {split}") as server:
-            expected = server.chat("hello", **SAMPLED).choices[0].message.content
+            expected = server.chat("hello", **options).choices[0].message.content
+            assert not grammar or set(expected) == set("abcdef ")
             remote = hosts.processes("b")
-            streams = [server.chat("hello", stream=True, **SAMPLED) for _ in range(2)]
+            streams = [server.chat("hello", stream=True, **options) for _ in range(2)]
             starts = [[next(stream) for _ in range(5)] for stream in streams]
             for process in remote:
                 with open(f"/proc/{process}/cmdline") as command:

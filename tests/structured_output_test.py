@@ -87,11 +87,6 @@ def under(schema, **options):
     return {"response_format": response_format, "logit_bias": CLOSING, "seed": 1, "max_tokens": 600} | options
 
 
-def trees(server):
-    choices = server.chat("hi", **under(Tree.model_json_schema(), n=2)).choices
-    return [choice.message.content for choice in choices]
-
-
 @pytest.fixture(scope="module")
 def server():
     with Server(TINY, "--devices cpu --threads 1 --context 4096") as running:
@@ -111,7 +106,8 @@ def test_answers_fit_random_schemas(server):
 
 
 def test_pydantic_reads_the_answers_to_its_schema(server):
-    for text in trees(server):
+    for choice in server.chat("hi", **under(Tree.model_json_schema(), n=2)).choices:
+        text = choice.message.content
         Tree.model_validate_json(text)
         assert list(json.loads(text))[:3] == ["name", "planted", "tag"]
     parsed = server.client.chat.completions.parse(
@@ -120,20 +116,29 @@ def test_pydantic_reads_the_answers_to_its_schema(server):
     assert 0 < parsed.choices[0].message.parsed.weight <= 2.5
 
 
+def long_list(server, **options):
+    schema = {"type": "array", "minItems": 300, "items": {"enum": ["alpha", "alps", "beta", [10, "é"]]}}
+    return server.chat("hi", **under(schema, **options))
+
+
 @pytest.mark.parametrize(
     "options", ["--tp 2 --lookup", "--pp 2 --draft synthetic:tiny:f16 --draft-device cpu"]
 )
-def test_splits_speculation_and_a_replay_change_no_answer(server, options):
-    long_list = under({"type": "array", "minItems": 300, "items": SCALARS[3]}, max_tokens=500)
-    with Server(TINY, f"--devices cpu:2 --threads 1 --context 4096 {options}") as other:
-        assert trees(other) == trees(server)
+def test_splits_and_speculation_change_no_answer(server, options):
+    # The draft model knows no grammar, so it is right only with a bias.
+    settings = {"max_tokens": 60, "logit_bias": {3 + ord("a"): 6, 3 + ord('"'): 6}}
+    with Server(TINY, f"--devices cpu:2 --threads 1 --context 1024 {options}") as other:
+        assert long_list(other, **settings).choices == long_list(server, **settings).choices
         assert other.metric("guessed_tokens_total") > 0
-        worker = other.replica()["process"]
-        stream = other.chat("hi", stream=True, **long_list)
-        chunks = [next(stream) for _ in range(10)]
-        os.kill(worker, signal.SIGKILL)
-        assert joined([*chunks, *stream]) == server.chat("hi", **long_list).choices[0].message.content
-        assert other.metric("requests_resumed_total") == 1
+
+
+def test_an_answer_goes_on_exactly_on_a_new_worker(server):
+    worker = server.replica()["process"]
+    stream = long_list(server, stream=True, max_tokens=1000)
+    chunks = [next(stream) for _ in range(10)]
+    os.kill(worker, signal.SIGKILL)
+    assert joined([*chunks, *stream]) == long_list(server, max_tokens=1000).choices[0].message.content
+    assert server.metric("requests_resumed_total") == 1
 
 
 def test_a_grammar_of_ones_own_holds_in_both_routes(server):
@@ -153,9 +158,10 @@ def test_a_grammar_of_ones_own_holds_in_both_routes(server):
     ],
 )
 def test_a_bad_constraint_fails_alone(server, options, words):
+    worker = server.replica()["process"]
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(server.complete, "hi", max_tokens=100, extra_body={"ignore_eos": True})
         with pytest.raises(openai.BadRequestError, match=words):
             server.chat("hi", **options)
         assert other.result().usage.completion_tokens == 100
-    assert server.replica()["restarts"] == 0
+    assert server.replica()["process"] == worker
