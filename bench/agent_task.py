@@ -1,4 +1,5 @@
 #!/usr/bin/env python3
+# mypy: disable-error-code="import-not-found"
 """Lets a running server's model drive a Pydantic AI agent through a small task, in each dialect of the API.
 
 The task is to read a file and write a fact from it to another. The files are only in memory.
@@ -9,6 +10,8 @@ import argparse
 import asyncio
 import os
 import time
+from collections.abc import AsyncIterable
+from typing import Any
 
 from pydantic_ai import Agent, AgentRunError, UsageLimits
 from pydantic_ai.models.anthropic import AnthropicModel
@@ -24,7 +27,7 @@ CITY = "Trondheim"
 SETTINGS = {"extra_body": {"temperature": 0}, "max_tokens": 2000, "parallel_tool_calls": False}
 
 
-def models(address):
+def models(address: str) -> dict[str, Any]:
     key = os.environ.get("INSPAN_API_KEY", "none")
     provider = OpenAIProvider(base_url=address + "/v1", api_key=key)
     return {
@@ -34,30 +37,28 @@ def models(address):
     }
 
 
-async def drain(_context, events):
+async def drain(_context: object, events: AsyncIterable[object]) -> None:
     async for _event in events:
         pass
 
 
-async def run_task(model, streams):
+async def run_task(model: Any, streams: bool) -> tuple[bool, str]:
     """Returns whether it was done, and an account of the run."""
     files = {"order.txt": f"Send 3 kettles to Ingrid Dahl in {CITY}."}
-    calls = []
-    agent = Agent(model, model_settings=SETTINGS)
+    calls: list[str] = []
 
-    @agent.tool_plain
     def read_file(path: str) -> str:
         """Returns the text of a file."""
         calls.append(f"read_file({path!r})")
         return files.get(path, "There is no such file.")
 
-    @agent.tool_plain
     def write_file(path: str, text: str) -> str:
         """Writes text to a file."""
         calls.append(f"write_file({path!r}, {text!r})")
         files[path] = text
         return "Written."
 
+    agent = Agent(model, tools=[read_file, write_file], model_settings=SETTINGS)
     handler = drain if streams else None
     try:
         result = await agent.run(
@@ -68,7 +69,7 @@ async def run_task(model, streams):
     return CITY in files.get("city.txt", ""), f"{', '.join(calls)}: {result.output!r}"
 
 
-async def main():
+async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("address", help="such as http://127.0.0.1:8080")
     failures = 0
