@@ -18,7 +18,8 @@ TEMPLATE = """\
 {%- if tools %}{{ tools | tojson }}{% endif %}
 {%- for m in messages %}{{ '\\n' + m.role }}: {% if m.reasoning_content and loop.index0 > last.user -%}
 <think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}
-{%- for call in m.tool_calls or [] %}{{ '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+{%- for call in m.tool_calls or [] %}
+{{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
 {{- call.function.arguments | tojson }}{{ '}\\n</tool_call>' }}
 {%- endfor %}{% endfor %}{% if add_generation_prompt %}{{ '\\nassistant: ' }}{% endif %}"""
 
