@@ -168,7 +168,8 @@ private:
         int64_t& scores = scores_[job.id];
         if (produced.scored) {
             ++coverage_.scored;
-            require(job.scores_prompt && ++scores < std::ssize(job.tokens) &&
+            ++scores;
+            require(job.scores_prompt && scores < std::ssize(job.tokens) &&
                         produced.token == next_token(std::span(job.tokens).first(scores)),
                     "a score is wrong, lost or repeated");
             return;

@@ -126,6 +126,27 @@ def test_if_the_rest_is_too_small_the_answer_is_503_until_the_device_returns(mod
         assert server.complete("[loop]", max_tokens=2).choices[0].text == "and on and on "
 
 
+def test_a_prompt_is_scored_once_whether_its_worker_dies_before_or_after_the_first_token():
+    prompt = list(range(1, 100))
+    options = {"echo": True, "logprobs": 1, "seed": 1, "stream": True, "extra_body": {"ignore_eos": True}}
+
+    def scores(chunks):
+        return [score for chunk in chunks for score in chunk.choices[0].logprobs.token_logprobs]
+
+    with Server(TINY, "--devices cpu") as server, ThreadPoolExecutor(1) as pool:
+        expected = scores(server.complete(prompt, max_tokens=0, **options))
+        assert len(expected) == len(prompt)
+        os.kill(server.replica()["process"], signal.SIGSTOP)
+        started = pool.submit(server.complete, prompt, max_tokens=600, **options)
+        eventually(lambda: server.status()["in_progress"] == 1)
+        server.kill_worker()
+        eventually(lambda: server.status()["output_tokens"] > 0)
+        server.kill_worker()
+        replayed = scores(started.result())
+        assert len(replayed) == len(prompt) + 600
+        assert replayed[1 : len(prompt)] == pytest.approx(expected[1:], abs=0.01)
+
+
 def test_sigterm_finishes_the_answers_in_progress_even_through_a_lost_worker():
     with Server(TINY, "--devices cpu") as server:
         worker = server.replica()["process"]
