@@ -138,8 +138,8 @@ TEST(Grammar, LeavesTextFreeUntilATriggerThatItCanFollow) {
     Grammars grammars({"", "", "hi <", "c", ">", ">1", ">x", "<c>x", "1", "2"});
     const Sampling sampling{.constraint = {R"(root ::= "<c>1" "2")", {"<c>"}, true}};
     const auto barred = [](const Draw& draw) {
-        std::vector<Token> tokens;
-        for (const Draw::Adjustment& each : draw.adjustments) tokens.push_back(each.token);
+        std::vector<Token> tokens(draw.adjustments.size());
+        std::ranges::transform(draw.adjustments, tokens.begin(), &Draw::Adjustment::token);
         return tokens;
     };
     Sampler sampler(sampling, {}, 0, &grammars, stop);

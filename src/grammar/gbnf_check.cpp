@@ -153,7 +153,8 @@ private:
         if (!skip("\\")) {
             PartialCharacter partial;
             do {
-                expect(at_ < text_.size() && partial.add(text_[at_++]), "UTF-8");
+                expect(at_ < text_.size() && partial.add(next()), "UTF-8");
+                ++at_;
             } while (!partial.is_whole());
             return;
         }
@@ -275,7 +276,7 @@ private:
                          rule.name, max_grammar_ways);
     }
 
-    const Opening& checked(const Opening& opening, const GbnfRule& rule) const {
+    Opening checked(const Opening& opening, const GbnfRule& rule) const {
         if (opening.ways > max_grammar_ways || opening.scanned > max_rule_scan) throw too_wide(rule);
         return opening;
     }

@@ -103,7 +103,7 @@ std::string JsonText::any_key() {
 std::string JsonText::any_value(int depth) {
     return grammar_.once(fmt::format("value {}{}", style_key(), depth), [&] {
         const std::string text = string();
-        const std::string scalar =
+        std::string scalar =
             grammar_.rule("scalar", fmt::format(R"({} | {} | "true" | "false" | "null")", text, number()));
         if (depth >= max_json_depth) return scalar;
         const std::string inner = any_value(depth + 1);

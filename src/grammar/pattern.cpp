@@ -166,7 +166,8 @@ private:
     // A brace that opens no count is an ordinary character.
     bool read_counts(PatternNode& node) {
         const std::u32string_view before = rest_;
-        if (skip(U"{") && (node.least = count(-1)) >= 0) {
+        if (const int64_t least = skip(U"{") ? count(-1) : -1; least >= 0) {
+            node.least = least;
             node.most = skip(U",") ? count(unbounded) : node.least;
             if (node.most < node.least) throw Inexpressible("it has counts out of order");
             if (skip(U"}")) return true;

@@ -23,7 +23,7 @@ bool find_path(const OrderedJson& from, const OrderedJson& sought, std::string& 
 std::string unescaped_step(std::string_view step) {
     std::string name;
     for (size_t i = 0; i < step.size(); ++i) {
-        const std::string_view next = step.substr(i + 1, 2);
+        const std::string next(step.substr(i + 1, 2));
         unsigned code = 0;
         if (step[i] == '~' && (next.starts_with('0') || next.starts_with('1'))) {
             name += step[++i] == '0' ? '~' : '/';
