@@ -91,6 +91,22 @@ def test_without_a_device_the_model_is_planned_again_on_the_rest(model, gpu):
         assert "Vulkan0 is gone" in server.log()
 
 
+def test_a_context_that_no_flag_fixes_shrinks_to_the_devices_that_are_left(model, gpu):
+    options = (
+        "--devices cpu,Vulkan0 --tp 2 --shares 1,1 --concurrency 1 --batch-tokens 8 --memory 256KiB,1GiB"
+    )
+    with Server(model, options, with_gpu(gpu)) as server:
+        before = server.status()["context"]
+        stream = server.complete("[loop]", stream=True, stream_options={"include_usage": True}, **ENDLESS)
+        next(stream)
+        gpu.unlink()
+        server.kill_worker()
+        usage = list(stream)[-1].usage
+        assert usage.total_tokens == server.client.models.list().data[0].max_model_len < before
+        with pytest.raises(openai.BadRequestError, match=f"context length of {usage.total_tokens}"):
+            server.complete([1] * usage.total_tokens)
+
+
 def test_if_the_rest_is_too_small_the_answer_is_503_until_the_device_returns(model, gpu):
     options = "--devices cpu,Vulkan0 --tp 2 --shares 1,1 --concurrency 1 --context 65536 --memory 7MiB,1GiB"
     with Server(model, options, with_gpu(gpu)) as server:
@@ -108,6 +124,27 @@ def test_if_the_rest_is_too_small_the_answer_is_503_until_the_device_returns(mod
         hidden.rename(gpu)
         eventually(lambda: server.http.get("/health").status_code == 200)
         assert server.complete("[loop]", max_tokens=2).choices[0].text == "and on and on "
+
+
+def test_a_prompt_is_scored_once_whether_its_worker_dies_before_or_after_the_first_token():
+    prompt = list(range(1, 100))
+    options = {"echo": True, "logprobs": 1, "seed": 1, "stream": True, "extra_body": {"ignore_eos": True}}
+
+    def scores(chunks):
+        return [score for chunk in chunks for score in chunk.choices[0].logprobs.token_logprobs]
+
+    with Server(TINY, "--devices cpu") as server, ThreadPoolExecutor(1) as pool:
+        expected = scores(server.complete(prompt, max_tokens=0, **options))
+        assert len(expected) == len(prompt)
+        os.kill(server.replica()["process"], signal.SIGSTOP)
+        started = pool.submit(server.complete, prompt, max_tokens=600, **options)
+        eventually(lambda: server.status()["in_progress"] == 1)
+        server.kill_worker()
+        eventually(lambda: server.status()["output_tokens"] > 0)
+        server.kill_worker()
+        replayed = scores(started.result())
+        assert len(replayed) == len(prompt) + 600
+        assert replayed[1 : len(prompt)] == pytest.approx(expected[1:], abs=0.01)
 
 
 def test_sigterm_finishes_the_answers_in_progress_even_through_a_lost_worker():

@@ -28,13 +28,17 @@ def visiting(hosts, name):
             assert libc.setns(home.fileno(), 0) == 0
 
 
-@pytest.mark.parametrize("split", ["--dp 2", "--pp 2 --lookup"])
-def test_answers_outlive_the_worker_of_another_host(split):
+@pytest.mark.parametrize(
+    ("split", "grammar"), [("--dp 2", None), ("--pp 2 --lookup", 'root ::= ([a-f]{3} " ")+')]
+)
+def test_answers_outlive_the_worker_of_another_host(split, grammar):
+    options = SAMPLED | {"extra_body": {"ignore_eos": True, "grammar": grammar}}
     with Hosts() as hosts, visiting(hosts, "a"):
         with Server(TINY, f"--devices cpu --hosts a,b --ssh {hosts.ssh} {split}") as server:
-            expected = server.chat("hello", **SAMPLED).choices[0].message.content
+            expected = server.chat("hello", **options).choices[0].message.content
+            assert not grammar or set(expected) == set("abcdef ")
             remote = hosts.processes("b")
-            streams = [server.chat("hello", stream=True, **SAMPLED) for _ in range(2)]
+            streams = [server.chat("hello", stream=True, **options) for _ in range(2)]
             starts = [[next(stream) for _ in range(5)] for stream in streams]
             for process in remote:
                 with open(f"/proc/{process}/cmdline") as command:
@@ -45,3 +49,18 @@ def test_answers_outlive_the_worker_of_another_host(split):
             assert server.metric("requests_resumed_total") > 0
             eventually(lambda: all(replica["process"] for replica in server.status()["replicas"]))
         eventually(lambda: not hosts.processes("b"))
+
+
+def test_each_host_keeps_its_part_of_a_conversation():
+    options = "--tp 2 --context 512 --concurrency 1"
+    with Hosts() as hosts, visiting(hosts, "a"):
+        with Server(TINY, f"--devices cpu --hosts a,b --ssh {hosts.ssh} {options}") as server:
+            first, _, again = (
+                server.complete(
+                    [start, *range(1, 200), *range(1, 200)], max_tokens=4, logprobs=0, temperature=0
+                )
+                for start in (1, 2, 1)
+            )
+    assert again.usage.prompt_tokens_details.cached_tokens == 398
+    expected = first.choices[0].logprobs.token_logprobs
+    assert again.choices[0].logprobs.token_logprobs == pytest.approx(expected, abs=0.01)

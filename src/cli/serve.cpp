@@ -1,4 +1,4 @@
-// inspan serve: the OpenAI API and a page, until a signal ends it.
+// inspan serve: the APIs of OpenAI and Anthropic, and a page, until a signal ends it.
 #include <malloc.h>
 
 #include <csignal>
@@ -25,8 +25,11 @@ struct ServeOptions {
     int port = 8080;
     std::optional<std::string> api_key;
     std::optional<std::string> name;
+    std::string cors;
     std::string template_path;
+    bool parses_special = false;
     int64_t concurrency = 16;
+    std::optional<Bytes> cache_bytes;
     int max_requests = 256;
     double drain_s = 120;
     HttpLimits limits;
@@ -66,10 +69,13 @@ std::string template_of(const ServeOptions& options) {
 Placement placement_of(const ServeOptions& options, const ModelSpec& spec) {
     Placement placement = with_saved_plan(options.placement, spec);
     Demand& demand = placement.demand;
-    if (demand.context == 0) demand.context = default_context(spec, 0);
+    placement.longest_context = demand.context > 0 ? demand.context : spec.context;
+    placement.cache_bytes = options.cache_bytes;
+    if (!options.cache_bytes && demand.snapshots == 0 && spec.state.has_slots()) placement.cache_bytes = 0;
+    const int64_t half = placement.longest_context / 2;
     Workload& workload = demand.workload;
-    workload = {options.concurrency, std::clamp<int64_t>(demand.context / 2, 1, workload.prompt_tokens),
-                std::clamp<int64_t>(demand.context / 2, 1, workload.output_tokens)};
+    workload = {options.concurrency, std::clamp<int64_t>(half, 1, workload.prompt_tokens),
+                std::clamp<int64_t>(half, 1, workload.output_tokens)};
     placement.pool_may_shrink = true;
     return placement;
 }
@@ -80,11 +86,15 @@ void prepare_for_many_clients() {
     mallopt(M_ARENA_MAX, 2);
 }
 
-void announce(const ServeOptions& options, const std::string& name, const Plan& plan, int port,
+void announce(const ServeOptions& options, const std::string& name, const Deployment& deployment, int port,
               bool has_key) {
+    const Plan& plan = deployment.plan();
     const bool bracketed = options.host.find(':') != std::string::npos;
     note("{}: {}, context {}, a KV pool of {} tokens{}", name, describe_split(plan), plan.capacity.context,
          pool_cells(plan), plan.dp > 1 ? " in each replica" : "");
+    if (deployment.cache_bytes() > 0)
+        note("up to {} of host memory keep conversations that leave the pool",
+             format_bytes(deployment.cache_bytes()));
     if (!has_key && !options.host.starts_with("127.") && options.host != "localhost" && options.host != "::1")
         note("anyone who reaches this port can use the model; --api-key or {} guards it", key_variable);
     note("serving at http://{}:{}", bracketed ? "[" + options.host + "]" : options.host, port);
@@ -110,12 +120,13 @@ void drain(RequestTable& table, double limit_s) {
 
 void serve(const ServeOptions& options) {
     const std::string api_key = api_key_of(options);
+    const Origins origins(options.cors);
     const std::string chat_template = template_of(options);
     const ModelFile model(locate_model(parse_model_name(options.model)));
     Placement placement = placement_of(options, model.spec());
-    const Prompter prompter(model, chat_template, placement.demand.context);
+    Prompter prompter(model, chat_template, placement.longest_context, options.parses_special);
     RequestTable table(options.max_requests, prompter.pieces(), options.speculation.drafting());
-    Endpoints endpoints(name_of(options), api_key, prompter, table);
+    Endpoints endpoints(name_of(options), api_key, origins, prompter, table);
     HttpLimits limits = options.limits;
     limits.connections = options.max_requests + spare_connections;
     prepare_for_many_clients();
@@ -124,9 +135,9 @@ void serve(const ServeOptions& options) {
 
     const std::unique_ptr<Drafter> drafter = options.speculation.prepare(model, placement);
     Deployment deployment(model, placement, Deployment::Prediction::if_needed);
-    const ReplicaSupervisor supervisor(deployment, table, drafter.get());
+    const ReplicaSupervisor supervisor(deployment, table, prompter, drafter.get());
     endpoints.watch(&supervisor);
-    announce(options, name_of(options), deployment.plan(), server.port(), !api_key.empty());
+    announce(options, name_of(options), deployment, server.port(), !api_key.empty());
     wait_until([] { return false; });
     drain(table, options.drain_s);
     endpoints.watch(nullptr);
@@ -136,18 +147,28 @@ void serve(const ServeOptions& options) {
 
 void add_serve_command(Command& parent) {
     const auto options = std::make_shared<ServeOptions>();
-    Command command = parent.subcommand("serve", "Serve a model through the OpenAI API");
+    Command command = parent.subcommand("serve", "Serve a model through the APIs of OpenAI and Anthropic");
     add_model_argument(command, options->model, default_model);
     command.text("--host", "ADDRESS", options->host,
                  "To listen on; 0.0.0.0 is all of them (default: 127.0.0.1)");
     command.number("--port", options->port, 0, 65535, "0 takes a free one (default: 8080)");
     command.text("--api-key", "KEY", options->api_key,
                  fmt::format("That clients must send (default: ${}, else none)", key_variable));
+    command.text("--cors", "ORIGINS", options->cors,
+                 "Whose web pages may use the server, between commas, or * (default: none)");
     command.text("--name", "NAME", options->name, "Of the model, as clients see it");
     command.text("--chat-template", "FILE", options->template_path,
                  "A Jinja template, in place of the model's own");
+    command.flag("--parse-special", options->parses_special,
+                 "A special token's spelling in a message becomes that token");
     command.number("--concurrency", options->concurrency, 1, 4096,
                    "Users to plan for; the KV pool gets a full context for each, if they fit (default: 16)");
+    command.option(
+        "--cache-ram", "SIZE",
+        "Host memory for conversations that leave the KV pool; 0 for none (default: a third of what is free)",
+        [options](const std::string& size) {
+            options->cache_bytes = parse_number(size) == 0 ? 0 : parse_bytes(size);
+        });
     command.heading("Limits");
     command.number("--max-requests", options->max_requests, 1, 16384,
                    "Running and waiting together (default: 256)");

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "sched/state_pool.h"
@@ -14,9 +15,10 @@ struct Job {
     std::vector<Token> tokens;  // the prompt, and then the output as it grows
     int64_t tokens_left = 0;    // to generate
     std::vector<Token> stop_tokens;
-    // Rising positions in the prompt from which later prompts are likely to go on. The last is for the chat's
-    // next turn, and the others are for other chats. Only rings and recurrent states need them.
+    // Rising positions in the prompt from which later prompts are likely to go on. The first of several is
+    // for other chats, and the rest are for this one's next turn. Only rings and recurrent states need them.
     std::vector<int64_t> boundaries;
+    bool scores_prompt = false;  // the logits before each of its tokens are wanted too
 };
 
 enum class Finish { not_yet, stop, length };
@@ -28,6 +30,7 @@ struct Produced {
     int64_t cached;  // tokens of the prompt that were found in the pool
     size_t draw;     // its place among the step's
     bool drafted;    // it was the next draft token
+    bool scored;     // it is a token of the prompt, which comes before all of the output
 };
 
 struct PoolUsage {
@@ -36,6 +39,9 @@ struct PoolUsage {
     int64_t held_cells = 0;
     int64_t cached_cells = 0;
     int64_t preemptions = 0;  // so far
+    Bytes host_bytes = 0;     // of the cache in host memory
+    Bytes host_limit_bytes = 0;
+    int64_t restored_tokens = 0;  // so far, that would have been computed without it
 };
 
 class Scheduler {
@@ -56,6 +62,8 @@ public:
 
     // The next step, unless the pipeline is full or nothing is ready.
     std::optional<Batch> next();
+    // What must be done before that step, in this order.
+    std::vector<Transfer> take_transfers() { return host_->take_transfers(); }
     // Ends the oldest step. `sampled` has one token for each of its runs that wanted logits.
     std::vector<Produced> complete(std::span<const Token> sampled);
 
@@ -63,11 +71,13 @@ public:
     PoolUsage usage() const;
     const KvPool& pool() const { return pool_; }
     const StatePool& states() const { return states_; }
+    const HostCache& host() const { return *host_; }
 
 private:
     struct Sequence : Job {
         Extent* extent = nullptr;  // null while it waits for room
         std::vector<Boundary> snapshots_at;
+        Range unscored;  // positions before the prompt's last whose logits no step has asked for yet
         int64_t cached = -1;
         int64_t last_step = 0;
         bool drawing = false;  // a step in flight chooses its next token
@@ -75,32 +85,49 @@ private:
         bool held = false;  // until its draft tokens come
         std::vector<Token> drafts;
 
-        // Tokens that could go into a step now.
+        // Tokens that could go into a step now. Those that are scored count one at a time, as streams do,
+        // since they compete for the same outputs.
         int64_t pending() const;
+        // The start of the tokens that need not be computed if the pool has them.
+        std::span<const Token> reusable() const;
     };
 
     struct Drawing {
         RequestId request;
         Token input;
+        bool scores;
+    };
+
+    // The start of a prompt that an arena need not compute.
+    struct Prefix {
+        int64_t tokens = 0;
+        KvPool::Match in_pool;  // the rest is in host memory
+        int64_t paged = 0;      // tokens that have pages, whether or not a sequence can go on from there
     };
 
     int64_t tokens_worth_a_wait() const { return limits_.page_cells / 4; }
     void release(Sequence& sequence);
     bool make_room();
     void admit();
+    Prefix find_prefix(int64_t arena, std::span<const Token> tokens);
     bool place(Sequence& sequence);
+    void start(Sequence& sequence, int64_t arena, int64_t cells, const Prefix& prefix);
     bool waits_for_prefix(const Sequence& sequence);
     void issue_single_tokens(Batch& batch);
     void issue_prompts(Batch& batch, int64_t room);
     void issue(Sequence& sequence, int64_t tokens, int64_t drafts, Batch& batch);
+    void issue_scored(Sequence& sequence, int64_t tokens, Batch& batch);
+    void add_run(Sequence& sequence, Run run, std::span<const Token> tokens, Batch& batch) const;
 
     SchedulerLimits limits_;
+    std::unique_ptr<HostCache> host_;  // the two pools point to it
     KvPool pool_;
     StatePool states_;
     std::map<RequestId, Sequence> sequences_;
     std::deque<std::vector<Drawing>> in_flight_;  // for each step, its runs that want logits
     int64_t steps_ = 0;
     int64_t preemptions_ = 0;
+    int64_t restored_tokens_ = 0;
 };
 
 }  // namespace inspan

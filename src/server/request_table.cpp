@@ -41,16 +41,26 @@ RequestId RequestTable::submit(std::vector<Request> requests, const std::shared_
 }
 
 void RequestTable::dispatch() {
+    const int64_t failed = totals_.failed;
     for (const auto& [id, index] : dispatcher_.assign()) {
         Entry& entry = entries_.at(id);
         Link& link = links_[index];
-        if (entry.request.sampling.format != Format::text && !std::exchange(link.has_pieces, true))
+        // A replica that has lost a device may have less context than the request was promised.
+        const int64_t room = link.context - std::ssize(dispatcher_.history(id));
+        if (room < std::min<int64_t>(entry.request.max_tokens, 1)) {
+            fail(id, 503,
+                 fmt::format("a device was lost, and the context is now only {} tokens", link.context));
+            continue;
+        }
+        entry.request.max_tokens = std::min(entry.request.max_tokens, room);
+        if (!entry.request.sampling.constraint.grammar.empty() && !std::exchange(link.has_pieces, true))
             link.replica->tell("pieces", pieces_);
         if (std::exchange(entry.started, true)) ++totals_.resumed;
         Request request = entry.request;
         request.prompt = dispatcher_.history(id);
         link.replica->tell("start", request);
     }
+    if (totals_.failed > failed) dispatch();
 }
 
 int RequestTable::remove(RequestId id, int64_t Totals::* outcome) {
@@ -67,7 +77,8 @@ void RequestTable::withdraw(RequestId id, int64_t Totals::* outcome) {
 }
 
 void RequestTable::fail(RequestId id, int status, const std::string& reason) {
-    entries_.at(id).inbox->push(ApiError(status, reason, status == 503 ? "unavailable" : "worker_lost"));
+    const char* code = status == 400 ? "grammar_failed" : status == 503 ? "unavailable" : "worker_lost";
+    entries_.at(id).inbox->push(ApiError(status, reason, code));
     if (const int index = remove(id, &Totals::failed); index >= 0) links_[index].replica->cancel(id);
 }
 
@@ -87,11 +98,11 @@ void RequestTable::expect_replicas(int count) {
     links_.resize(count);
 }
 
-void RequestTable::set_ready(int index, Replica& replica, int64_t cells) {
+void RequestTable::set_ready(int index, Replica& replica, int64_t context, int64_t cached_cells) {
     const std::scoped_lock lock(mutex_);
-    links_[index] = {&replica};
+    links_[index] = {&replica, context};
     outage_.clear();
-    dispatcher_.set_ready(index, cells);
+    dispatcher_.set_ready(index, cached_cells);
     dispatch();
 }
 
@@ -110,12 +121,18 @@ std::vector<Request> RequestTable::deliver(std::vector<Output> outputs) {
     for (Output& output : outputs) {
         const auto found = entries_.find(output.request);
         if (found == entries_.end()) continue;
+        if (!output.error.empty()) {
+            fail(output.request, 400, output.error);
+            continue;
+        }
         Entry& entry = found->second;
         const std::shared_ptr<Inbox> inbox = entry.inbox;
         if (entry.request.generated++ == 0) count_first_token(entry, output);
-        --entry.request.max_tokens;
-        ++totals_.output_tokens;
-        dispatcher_.advance(output.request, output.token);
+        if (output.token != no_token) {
+            --entry.request.max_tokens;
+            ++totals_.output_tokens;
+            dispatcher_.advance(output.request, output.token);
+        }
         if (output.drafted) ++totals_.accepted_drafts;
         if (output.wanted_drafts > 0) {
             drafts.push_back(entry.request);

@@ -15,10 +15,15 @@
 #include "formats/checkpoint_tensors.h"
 #include "formats/gguf_spec.h"
 #include "formats/gguf_writer.h"
+#include "grammar/automaton.h"
+#include "grammar/gbnf_check.h"
+#include "grammar/json_schema.h"
 #include "planner/measurement_table.h"
 #include "planner/page.h"
-#include "server/api/completion_request.h"
-#include "server/api_error.h"
+#include "server/answer_builder.h"
+#include "server/api/anthropic_request.h"
+#include "server/api/openai_request.h"
+#include "server/api/responses_request.h"
 #include "sharding/partition.h"
 #include "sharding/shard.h"
 #include "topology/description.h"
@@ -382,7 +387,7 @@ Seeds paste_seeds() {
 void read_template(std::string_view input) {
     using namespace jinja;
     const auto turn = [](const char* role, const char* text) {
-        return Dict{{"role", role}, {"content", text}};
+        return Dict{{"role", role}, {"content", MarkedText::literal(text)}};
     };
     const List messages{turn("system", " Be brief. "), turn("user", "é\n\"1\""),
                         turn("assistant", "<think>a</think>b"), turn("user", "")};
@@ -392,7 +397,12 @@ void read_template(std::string_view input) {
                          {"bos_token", "<s>"},
                          {"eos_token", "</s>"}};
     try {
-        render(parse(input), variables, 0.03);
+        const MarkedText text = render(parse(input), variables, 0.03);
+        size_t least = 0;
+        for (const auto [begin, end] : text.literals()) {
+            require(least <= begin && begin < end && end <= text.size(), "literal bytes lie within the text");
+            least = end + 1;
+        }
     } catch (const Error& error) {
         // So short a limit says more about the machine than about the template.
         if (!std::string_view(error.what()).ends_with("0.03 s")) throw;
@@ -401,48 +411,89 @@ void read_template(std::string_view input) {
 
 Seeds template_seeds() {
     Seeds seeds = seeds_in("template.txt");
-    for (const char* name : {"expressions.jinja", "reasoning.jinja", "whitespace.jinja"})
+    for (const char* name : {"agent.jinja", "expressions.jinja", "reasoning.jinja", "whitespace.jinja"})
         seeds[name] = load(reference / "templates" / name);
     return seeds;
+}
+
+// Takes the input's own bytes for the answer, one token each.
+void read_answer(const Request& request, AnswerParser parser, std::string_view input) {
+    Pieces pieces;
+    for (int byte = 0; byte < 256; ++byte) pieces.emplace_back(1, static_cast<char>(byte));
+    AnswerBuilder builder(request, std::move(parser), pieces);
+    int open_parts = 0;
+    for (size_t i = 0; !builder.answer().ending; ++i) {
+        const Output output{.token = static_cast<unsigned char>(input[i]),
+                            .finish = i + 1 == input.size() ? Finish::stop : Finish::not_yet};
+        for (const PartEvent& event : builder.add(output).events) {
+            require(open_parts == (event.kind == PartEvent::Kind::begin ? 0 : 1), "parts follow each other");
+            open_parts = event.kind == PartEvent::Kind::end ? 0 : 1;
+        }
+    }
+    require(open_parts == 0, "every part ends");
+}
+
+// The field "model", which every dialect ignores, names the other two here.
+CompletionRequest prepare_any(const Field& body, const Prompter& prompter) {
+    const Field dialect = body["model"];
+    if (dialect.json() == "messages") return prepare_chat(read_anthropic_request(body, prompter), prompter);
+    if (dialect.json() == "responses")
+        return prepare_chat(read_responses_request(body, prompter).chat, prompter);
+    return body["messages"] ? prepare_chat(read_chat_request(body, prompter), prompter)
+                            : prepare_text(read_text_request(body, prompter), prompter);
 }
 
 void read_request(std::string_view input) {
     static const Prompter prompter(
         ModelFile(write_with(scratch() / "model.gguf", import_vocabulary(reference / "qwen2", 330), 330)),
-        "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}", 256);
-    const Json body = parse_json(input, "the request");
-    const CompletionRequest completion =
-        read_completion_request(body.contains("messages") ? Api::chat : Api::text, body, prompter);
+        "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}</tool_call>{% endfor %}"
+        "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ opening }}",
+        1024);
+    const OrderedJson json = parse_ordered_json(input, "the request");
+    const Field body(json);
+    CompletionRequest completion = prepare_any(body, prompter);
     require(!completion.requests.empty() && completion.requests.size() <= 128,
             "there are from 1 to 128 choices");
     for (const Request& request : completion.requests) {
-        require(request.max_tokens > 0 && !request.prompt.empty() &&
+        require(request.max_tokens >= 0 && !request.prompt.empty() &&
                     std::ssize(request.prompt) + request.max_tokens <= prompter.context(),
                 "a request fits the context");
         require(std::ranges::min(request.prompt) >= 0 && std::ranges::max(request.prompt) < 330,
                 "every token has an embedding");
     }
-    AnswerText(completion.reasoning, completion.stops).add(input, true);
+    read_answer(completion.requests[0], std::move(completion.parsers[0]), input);
 }
 
-// nlohmann's parser is the judge, though it also bounds numbers, and takes any depth and any spaces.
-void read_json_prefix(std::string_view input) {
-    JsonPrefix prefix;
-    const bool is_whole = prefix.add(input) && prefix.is_complete();
+// Follows a grammar by bytes that the input chooses. Gives the text if that comes to an end.
+std::optional<std::string> follow_grammar(const std::string& grammar, std::string_view input) {
+    check_gbnf(grammar, "grammar");
+    std::optional<Automaton> automaton;
     try {
-        const Json json = Json::parse(input);
-        const bool is_plain =
-            input.size() <= 64 && !input.starts_with("\uFEFF") && input.find('\0') == input.npos;
-        require(is_whole == json.is_object() || (!is_whole && !is_plain), "JSON mode takes every object");
-        JsonPrefix again;
-        require(!json.is_object() || input.size() > 128 || (again.add(json.dump()) && again.is_complete()),
-                "JSON mode takes every object as it is printed");
-    } catch (const Json::parse_error&) {
-        require(!is_whole, "JSON mode takes nothing but JSON");
-    } catch (const Json::out_of_range&) {
-        return;
+        automaton.emplace(grammar);
+    } catch (const Error&) {
+        require(false, "libllama reads every grammar that passes the check");
     }
-    if (!is_whole) throw bad_input("it is not one JSON object");
+    Automaton::Cursor cursor{automaton->state_of(*automaton->start())};
+    std::string text;
+    for (size_t i = 0; i < 100 && !(cursor.state->accepts && cursor.partial.is_whole()); ++i) {
+        const auto first = static_cast<unsigned char>(input[i % input.size()] + i);
+        for (int offset = 0; offset < 256; ++offset) {
+            Automaton::Cursor next = cursor;
+            if (!automaton->step(next, first + offset)) continue;
+            text += static_cast<char>(first + offset);
+            cursor = next;
+            break;
+        }
+    }
+    return cursor.state->accepts && cursor.partial.is_whole() ? std::optional(text) : std::nullopt;
+}
+
+void read_schema(std::string_view input) {
+    const OrderedJson schema = parse_ordered_json(input, "schema");
+    Gbnf grammar;
+    const std::string root = SchemaCompiler(grammar, schema, "schema", input.size() % 4 == 0).value(schema);
+    const std::optional<std::string> text = follow_grammar(grammar.finish(root), input);
+    require(!text || Json::accept(*text), "a schema's grammar takes nothing but JSON");
 }
 
 constexpr std::array all{
@@ -459,7 +510,9 @@ constexpr std::array all{
     Target{"doctor", read_paste, paste_seeds},
     Target{"template", read_template, template_seeds},
     Target{"request", read_request, [] { return seeds_in("request.txt"); }},
-    Target{"json_prefix", read_json_prefix, [] { return seeds_in("json_prefix.txt"); }},
+    Target{"schema", read_schema, [] { return seeds_in("schema.txt"); }},
+    Target{"grammar", [](std::string_view input) { follow_grammar(std::string(input), input); },
+           [] { return seeds_in("grammar.txt"); }},
 };
 
 }  // namespace

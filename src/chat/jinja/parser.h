@@ -25,15 +25,16 @@ struct Node {
         filter,       // subject, arguments
         test,         // subject, arguments
         keyword,      // the value of a named argument, or a parameter's default
+        spread,       // a list or a dictionary of arguments; `name` is * or **
         binary,       // left, right; `name` is the operator
         negation,     // operand of `not`
         conditional,  // condition, then, else; an expression or a statement
         sequence,     // statements; as an expression, what they print
         output,       // expression
-        loop,         // targets, iterable, condition, body, else
-        assignment,   // target, value
-        macro,        // body, parameters
-        jump,         // `name` is break or continue
+        loop,        // targets, iterable, condition, body, else; `constant` lists the fields of `loop` in use
+        assignment,  // target, value
+        macro,       // body, parameters
+        jump,        // `name` is break or continue
     };
 
     Kind kind;
