@@ -23,8 +23,13 @@ TASK = (
     "Read the file order.txt. When you have its text, write the name of the city in it to the file city.txt."
 )
 CITY = "Trondheim"
-# The library keeps its own setting for the temperature out of Anthropic's dialect.
-SETTINGS = {"extra_body": {"temperature": 0}, "max_tokens": 2000, "parallel_tool_calls": False}
+SETTINGS = {
+    "temperature": 0,
+    "max_tokens": 2000,
+    "parallel_tool_calls": False,
+    # The library sends no temperature to later versions of Anthropic's API.
+    "extra_headers": {"anthropic-version": "2023-06-01"},
+}
 
 
 def models(address: str) -> dict[str, Any]:
